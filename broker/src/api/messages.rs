@@ -1,0 +1,95 @@
+//! The broker's own types, as the API's messages.
+
+use std::io;
+
+use leasefs_proto::v1;
+
+use crate::database::Receipt;
+use crate::gate::{Change, ChangeSet, FOLDER_MODE, MountChanges, Outcome, count_lines};
+use crate::lease::Ended;
+use crate::task::Task;
+
+pub fn task(task: &Task) -> v1::Task {
+    let grant = task.grant();
+    let manifest = &grant.claims.manifest;
+    let state = match task.lease.check() {
+        Ok(()) => v1::TaskState::Active,
+        Err(Ended::Expired { .. }) => v1::TaskState::Expired,
+        Err(Ended::Revoked) => v1::TaskState::Revoked,
+    };
+    let mounts = manifest.mounts.iter().map(|mount| v1::Mount {
+        name: mount.name.clone(),
+        store: mount.store.clone(),
+        at: mount.at.clone(),
+        implicit: mount.is_implicit(),
+    });
+    v1::Task {
+        name: task.name.to_string(),
+        agent: manifest.agent.clone(),
+        intent: manifest.intent.clone(),
+        state: state.into(),
+        mounted: task.is_mounted(),
+        created_ms: grant.row.created_ms,
+        expires_ms: grant.claims.expires_ms,
+        mounts: mounts.collect(),
+    }
+}
+
+pub fn receipt(Receipt { digest, message, committed_ms, envelope, .. }: Receipt) -> v1::Receipt {
+    v1::Receipt { digest, message, committed_ms, envelope }
+}
+
+pub fn change_set(set: &ChangeSet, with_lines: bool) -> io::Result<v1::ChangeSet> {
+    let mut message = v1::ChangeSet {
+        digest: set.digest(),
+        unlanded: set.unlanded.clone(),
+        notes: set.notes.clone(),
+        ..Default::default()
+    };
+    for mount in &set.mounts {
+        for listed in mount.changes.iter().filter(|change| !change.implied) {
+            message.changes.push(change(mount, listed, with_lines && set.tip.is_none())?);
+        }
+        message.left_out.extend(mount.left_out.iter().map(|((path, reason), counts)| v1::LeftOut {
+            mount: mount.label.clone(),
+            path: path.as_bytes().into(),
+            reason: reason.to_string(),
+            written: counts.written,
+            deleted: counts.deleted,
+        }));
+    }
+    Ok(message)
+}
+
+fn change(mount: &MountChanges, change: &Change, with_lines: bool) -> io::Result<v1::Change> {
+    // As in git, a file that gives way to a folder is deleted, and one that takes a folder's place is added.
+    let kind = match (&change.old, &change.new) {
+        (None, _) => v1::ChangeKind::Added,
+        (_, None) => v1::ChangeKind::Deleted,
+        (Some(old), Some(new)) if old.is_same_type(new) => v1::ChangeKind::Modified,
+        (Some(old), _) if old.mode == FOLDER_MODE => v1::ChangeKind::Added,
+        (_, Some(new)) if new.mode == FOLDER_MODE => v1::ChangeKind::Deleted,
+        _ => v1::ChangeKind::TypeChanged,
+    };
+    let lines = if with_lines { count_lines(mount, change)? } else { None };
+    Ok(v1::Change {
+        mount: mount.label.clone(),
+        path: change.path.as_bytes().into(),
+        kind: kind.into(),
+        old_mode: change.old.as_ref().map_or(0, |old| old.mode),
+        new_mode: change.new.as_ref().map_or(0, |new| new.mode),
+        held: change.hold.map(|hold| hold.to_string()).unwrap_or_default(),
+        conflict: change.conflict.map(|conflict| conflict.to_string()).unwrap_or_default(),
+        lines: lines.map(|(added, removed)| v1::LineCounts { added, removed }),
+    })
+}
+
+pub fn commit(outcome: Outcome, changes: v1::ChangeSet) -> v1::CommitResponse {
+    let (outcome, reason, signed) = match outcome {
+        Outcome::Committed(signed) => (v1::CommitOutcome::Committed, String::new(), Some(receipt(signed))),
+        Outcome::NothingToCommit => (v1::CommitOutcome::NothingToCommit, String::new(), None),
+        Outcome::ApprovalNeeded(reason) => (v1::CommitOutcome::ApprovalNeeded, reason, None),
+        Outcome::Conflict(reason) => (v1::CommitOutcome::Conflict, reason, None),
+    };
+    v1::CommitResponse { outcome: outcome.into(), changes: Some(changes), reason, receipt: signed }
+}

@@ -1,0 +1,182 @@
+//! The gRPC service. Each call runs on a thread that may block, and finishes even if its caller
+//! goes away.
+
+mod messages;
+
+use std::io::{self, BufWriter, Write};
+use std::sync::Arc;
+
+use leasefs_proto::v1::diff_response::Part;
+use leasefs_proto::v1::get_task_request::By;
+use leasefs_proto::v1::{self, broker_server};
+use leasefs_schema::{TaskName, Token};
+use tokio::sync::{Notify, mpsc};
+use tokio_stream::wrappers::ReceiverStream;
+use tonic::{Request, Response, Status};
+
+use crate::broker::{Broker, task_name};
+use crate::error::{Doing, Error, Result};
+use crate::gate::{self, CommitOptions, Selection};
+
+const PATCH_CHUNK_BYTES: usize = 256 << 10;
+
+type Answer<T> = Result<Response<T>, Status>;
+type DiffParts = mpsc::Sender<Result<v1::DiffResponse, Status>>;
+
+pub struct Api {
+    pub broker: Arc<Broker>,
+    pub stop: Arc<Notify>,
+}
+
+impl Api {
+    async fn call<I: Send + 'static, O: Send + 'static>(
+        &self,
+        request: Request<I>,
+        handle: fn(&Broker, I) -> Result<O>,
+    ) -> Answer<O> {
+        let busy = self.broker.busy();
+        let handled = tokio::task::spawn_blocking(move || handle(&busy, request.into_inner())).await;
+        Ok(Response::new(handled.map_err(|_| Status::internal("the broker hit a fault; its log has the details"))??))
+    }
+}
+
+fn selection(selection: Option<v1::Selection>) -> Result<(TaskName, Selection)> {
+    let v1::Selection { task, paths, branch } = selection.unwrap_or_default();
+    Ok((task_name(&task)?, Selection { paths, branch }))
+}
+
+fn describing() -> String {
+    "describe the changes".into()
+}
+
+#[tonic::async_trait]
+impl broker_server::Broker for Api {
+    type DiffStream = ReceiverStream<Result<v1::DiffResponse, Status>>;
+
+    async fn grant(&self, request: Request<v1::GrantRequest>) -> Answer<v1::GrantResponse> {
+        self.call(request, |broker, request| {
+            let granted = broker.grant(&request)?;
+            Ok(v1::GrantResponse {
+                task: Some(messages::task(&granted.task)),
+                token: granted.token.expose().into(),
+                created: granted.created,
+            })
+        })
+        .await
+    }
+
+    async fn list_tasks(&self, request: Request<v1::ListTasksRequest>) -> Answer<v1::ListTasksResponse> {
+        self.call(request, |broker, _| {
+            Ok(v1::ListTasksResponse { tasks: broker.tasks()?.iter().map(|task| messages::task(task)).collect() })
+        })
+        .await
+    }
+
+    async fn get_task(&self, request: Request<v1::GetTaskRequest>) -> Answer<v1::GetTaskResponse> {
+        self.call(request, |broker, request| {
+            let task = match &request.by {
+                Some(By::Task(name)) => broker.task(&task_name(name)?)?,
+                Some(By::Token(token)) => broker.authorize(&Token::new(token))?,
+                None => return Err(Error::Invalid("name a task, or give a token".into())),
+            };
+            let mut response = v1::GetTaskResponse { task: Some(messages::task(&task)), ..Default::default() };
+            if request.details {
+                let meter = broker.with_work(&task.name, |work| work.meter())?;
+                let (used, limit) = (meter.used(), meter.limit);
+                response.usage = Some(v1::Usage {
+                    bytes: used.bytes,
+                    max_bytes: limit.bytes,
+                    files: used.files,
+                    max_files: limit.files,
+                });
+                response.receipts =
+                    broker.gate.database.receipts(&task.id)?.into_iter().map(messages::receipt).collect();
+            }
+            Ok(response)
+        })
+        .await
+    }
+
+    async fn get_changes(&self, request: Request<v1::GetChangesRequest>) -> Answer<v1::ChangeSet> {
+        self.call(request, |broker, request| {
+            let (name, selection) = selection(request.selection)?;
+            let changes = broker.with_work(&name, |work| gate::review(work, &selection))?;
+            messages::change_set(&changes, request.count_lines).doing(describing)
+        })
+        .await
+    }
+
+    async fn diff(&self, request: Request<v1::DiffRequest>) -> Answer<Self::DiffStream> {
+        let (parts, stream) = mpsc::channel(4);
+        let busy = self.broker.busy();
+        tokio::task::spawn_blocking(move || {
+            if let Err(error) = send_diff(&busy, request.into_inner(), &parts) {
+                // It fails only if the caller has gone.
+                parts.blocking_send(Err(error.into())).ok();
+            }
+        });
+        Ok(Response::new(ReceiverStream::new(stream)))
+    }
+
+    async fn commit(&self, request: Request<v1::CommitRequest>) -> Answer<v1::CommitResponse> {
+        self.call(request, |broker, request| {
+            let (name, selection) = selection(request.selection)?;
+            let digest = Some(request.digest).filter(|digest| !digest.is_empty());
+            let options = CommitOptions { message: request.message, digest, approve: request.approve };
+            let (outcome, changes) = broker.with_work(&name, |work| broker.gate.commit(work, &selection, &options))?;
+            Ok(messages::commit(outcome, messages::change_set(&changes, false).doing(describing)?))
+        })
+        .await
+    }
+
+    async fn discard(&self, request: Request<v1::DiscardRequest>) -> Answer<v1::DiscardResponse> {
+        self.call(request, |broker, request| {
+            Ok(v1::DiscardResponse { unlanded: broker.discard(&task_name(&request.task)?)? })
+        })
+        .await
+    }
+
+    async fn revoke(&self, request: Request<v1::RevokeRequest>) -> Answer<v1::RevokeResponse> {
+        self.call(request, |broker, request| {
+            Ok(v1::RevokeResponse { unstopped: broker.revoke(&task_name(&request.task)?)? })
+        })
+        .await
+    }
+
+    async fn stop(&self, _: Request<v1::StopRequest>) -> Answer<v1::StopResponse> {
+        self.stop.notify_one();
+        Ok(Response::new(v1::StopResponse {}))
+    }
+}
+
+fn send_diff(broker: &Broker, request: v1::DiffRequest, parts: &DiffParts) -> Result<()> {
+    let (name, selection) = selection(request.selection)?;
+    if selection.branch {
+        return Err(Error::Invalid(
+            "a branch has no patch here; list its paths, or read it with git once it has landed".into(),
+        ));
+    }
+    let changes = broker.with_work(&name, |work| gate::review(work, &selection))?;
+    let mut patch = BufWriter::with_capacity(PATCH_CHUNK_BYTES, PatchSender(parts));
+    gate::write_patch(&changes, request.omit_binary, &mut patch)
+        .and_then(|()| patch.flush())
+        .doing(|| "write the patch".into())?;
+    messages::change_set(&changes, false).and_then(|changes| send(parts, Part::Changes(changes))).doing(describing)
+}
+
+fn send(parts: &DiffParts, part: Part) -> io::Result<()> {
+    parts.blocking_send(Ok(v1::DiffResponse { part: Some(part) })).map_err(|_| io::ErrorKind::BrokenPipe.into())
+}
+
+struct PatchSender<'a>(&'a DiffParts);
+
+impl Write for PatchSender<'_> {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        let chunk = &bytes[..bytes.len().min(PATCH_CHUNK_BYTES)];
+        send(self.0, Part::Patch(chunk.into())).map(|()| chunk.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}

@@ -1,0 +1,92 @@
+//! The attach socket: it takes a token and a FUSE device, and does nothing else.
+
+use std::io;
+use std::os::fd::OwnedFd;
+use std::os::unix::net::UnixStream;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Arc;
+use std::time::Duration;
+
+use leasefs_proto::socket;
+use leasefs_proto::v1::attach_event::Event;
+use leasefs_proto::v1::{Accepted, AttachEvent, AttachRequest};
+use leasefs_schema::Token;
+use prost::Message;
+use rustix::fs::FileType;
+
+use crate::broker::Broker;
+use crate::error::{Doing, Error, Result};
+use crate::fuse::{self, Session};
+use crate::task::{SharedWorkspace, Task};
+
+const CLIENT_TIME: Duration = Duration::from_secs(10);
+const FUSE_DEVICE: (u32, u32) = (10, 229);
+
+struct Attached {
+    task: Arc<Task>,
+    session: Arc<Session>,
+    workspace: SharedWorkspace,
+    store: String,
+}
+
+/// Serves one client until its mount has ended.
+pub fn serve_client(broker: &Broker, client: &UnixStream) -> io::Result<()> {
+    client.set_nonblocking(false)?;
+    client.set_read_timeout(Some(CLIENT_TIME))?;
+    client.set_write_timeout(Some(CLIENT_TIME))?;
+    let Some(frame) = socket::receive(client)? else { return Ok(()) };
+    let request = AttachRequest::decode(frame.payload.as_slice())?;
+    let answer = |event| socket::send(client, &AttachEvent { event: Some(event) }.encode_to_vec(), &[]);
+    let Attached { task, session, workspace, store } = match admit(broker, client, &request) {
+        Ok(attached) => attached,
+        Err(error) => return answer(Event::Ended(error.to_string())),
+    };
+    // A fault while serving one mount must still free its task for the next.
+    let served = catch_unwind(AssertUnwindSafe(|| {
+        answer(Event::Accepted(Accepted { store }))?;
+        let Some(frame) = socket::receive(client)? else { return Ok(()) };
+        let device = frame.descriptors.into_iter().find(is_fuse_device).ok_or(io::ErrorKind::InvalidInput)?;
+        tracing::debug!(task = %task.name, mount = request.mount, "attached");
+        fuse::serve(&task.name, &session, &workspace, device, (request.uid, request.gid))
+    }));
+    session.finish();
+    match served {
+        Ok(outcome) => {
+            workspace.lock().detach();
+            outcome
+        }
+        Err(_) => Err(io::Error::other("the mount's keeper panicked")),
+    }
+}
+
+fn admit(broker: &Broker, client: &UnixStream, request: &AttachRequest) -> Result<Attached> {
+    let token = Token::new(&request.token);
+    let name = broker.authorize(&token)?.name.clone();
+    broker.with_work(&name, |work| {
+        // Asked again, since the grant may have changed while this waited for its turn.
+        let task = broker.authorize(&token)?;
+        let mounts = work.mounts();
+        let Some(mount) = mounts.iter().find(|mount| request.mount.is_empty() || mount.name == request.mount) else {
+            let names: Vec<_> =
+                mounts.iter().filter(|mount| !mount.is_implicit()).map(|mount| mount.name.as_str()).collect();
+            return Err(Error::Invalid(format!(
+                "task {name} has no mount {:?}; it has {}",
+                request.mount,
+                names.join(", ")
+            )));
+        };
+        let session = client
+            .try_clone()
+            .and_then(|client| Session::new(client, task.lease.clone()))
+            .doing(|| "start a session".into())?;
+        let workspace = work.attach(mount, &session, (request.uid, request.gid))?;
+        Ok(Attached { task, session, workspace, store: mount.store.clone() })
+    })
+}
+
+fn is_fuse_device(descriptor: &OwnedFd) -> bool {
+    rustix::fs::fstat(descriptor).is_ok_and(|stat| {
+        FileType::from_raw_mode(stat.st_mode) == FileType::CharacterDevice
+            && (rustix::fs::major(stat.st_rdev), rustix::fs::minor(stat.st_rdev)) == FUSE_DEVICE
+    })
+}

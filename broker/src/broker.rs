@@ -1,0 +1,300 @@
+//! The tasks of one state folder, and what can be done to them.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use leasefs_proto::v1::GrantRequest;
+use leasefs_schema::token::key_id;
+use leasefs_schema::{Claims, Manifest, TaskName, Token};
+use parking_lot::Mutex;
+
+use crate::database::{Database, TaskRow};
+use crate::disk::{if_present, random_hex};
+use crate::error::{Doing, Error, Result};
+use crate::gate::{self, Gate};
+use crate::grant::Resolver;
+use crate::lease::Ended;
+use crate::state::StateFolder;
+use crate::task::{Grant, Task, Work};
+use crate::time::now_ms;
+
+/// A task that nobody has used for this long gives its memory back.
+const UNLOAD_AFTER: Duration = Duration::from_secs(30);
+/// What is known of a history that no task has used for this long is deleted.
+const HISTORY_LIFETIME: Duration = Duration::from_secs(30 * 24 * 60 * 60);
+
+pub struct Broker {
+    pub state: StateFolder,
+    pub gate: Gate,
+    /// The tasks in memory, each with when it was last asked for. At most one instance of a task
+    /// exists, since two would append to one journal.
+    loaded: Mutex<HashMap<TaskName, (Arc<Task>, Instant)>>,
+    /// Held while a task is made, so that two grants of a new name make one task.
+    creating: Mutex<()>,
+    /// How many requests and mounts are under way, and when the last one ended.
+    activity: Mutex<(usize, Instant)>,
+}
+
+/// The broker, kept from counting as idle.
+pub struct Busy(Arc<Broker>);
+
+impl std::ops::Deref for Busy {
+    type Target = Broker;
+
+    fn deref(&self) -> &Broker {
+        &self.0
+    }
+}
+
+impl Drop for Busy {
+    fn drop(&mut self) {
+        let mut activity = self.0.activity.lock();
+        *activity = (activity.0 - 1, Instant::now());
+    }
+}
+
+pub struct Granted {
+    pub task: Arc<Task>,
+    pub token: Token,
+    pub created: bool,
+}
+
+pub fn task_name(text: &str) -> Result<TaskName> {
+    text.parse().map_err(|error| Error::Invalid(format!("{error}")))
+}
+
+impl Broker {
+    /// The caller holds the state folder's broker lock.
+    pub fn open(state: StateFolder) -> Result<Self> {
+        let database = Database::open(&state)?;
+        let broker = Self {
+            gate: Gate::new(state.signing_key()?, database),
+            state,
+            loaded: Mutex::default(),
+            creating: Mutex::default(),
+            activity: Mutex::new((0, Instant::now())),
+        };
+        for row in broker.gate.database.tasks()? {
+            if Gate::has_interrupted_commit(&broker.state.task(&row.id))
+                && let Err(error) = broker.with_work(&row.name, |_| Ok(()))
+            {
+                tracing::error!(task = %row.name, %error, "an interrupted commit is still unfinished");
+            }
+        }
+        broker.prune_histories();
+        Ok(broker)
+    }
+
+    pub fn busy(self: &Arc<Self>) -> Busy {
+        self.activity.lock().0 += 1;
+        Busy(self.clone())
+    }
+
+    pub fn idle_time(&self) -> Duration {
+        let (under_way, since) = *self.activity.lock();
+        if under_way == 0 { since.elapsed() } else { Duration::ZERO }
+    }
+
+    pub fn task(&self, name: &TaskName) -> Result<Arc<Task>> {
+        let mut loaded = self.loaded.lock();
+        let task = match loaded.remove(name) {
+            Some((task, _)) => task,
+            None => {
+                let row = self.gate.database.task(name)?.ok_or_else(|| Error::NoTask(name.clone()))?;
+                Arc::new(Task::new(&self.state, self.verified(row)?))
+            }
+        };
+        loaded.insert(name.clone(), (task.clone(), Instant::now()));
+        Ok(task)
+    }
+
+    pub fn tasks(&self) -> Result<Vec<Arc<Task>>> {
+        let existing = |row: TaskRow| match self.task(&row.name) {
+            Err(Error::NoTask(_)) => None,
+            task => Some(task),
+        };
+        self.gate.database.tasks()?.into_iter().filter_map(existing).collect()
+    }
+
+    fn verified(&self, row: TaskRow) -> Result<Grant> {
+        let claims = row
+            .token
+            .verify(&self.gate.key.verifying_key())
+            .doing(|| format!("trust the stored grant of task {}", row.name))?;
+        Ok(Grant { row, claims })
+    }
+
+    /// Runs `action` with the task's work lock, and with no commit of the task half done.
+    pub fn with_work<T>(&self, name: &TaskName, action: impl FnOnce(&mut Work) -> Result<T>) -> Result<T> {
+        let task = self.task(name)?;
+        let mut work = task.work()?;
+        self.gate.recover(&mut work)?;
+        action(&mut work)
+    }
+
+    /// The task that `token` gives access to right now.
+    pub fn authorize(&self, token: &Token) -> Result<Arc<Task>> {
+        let claims = token.verify(&self.gate.key.verifying_key())?;
+        let task = self.task(&claims.task)?;
+        let name = &task.name;
+        if task.grant().claims.grant != claims.grant {
+            return Err(Error::Denied(format!(
+                "the token was replaced by a later grant of task {name}\nUse the newest token."
+            )));
+        }
+        task.lease.check().map_err(|ended| Error::Denied(ended.explain(name)))?;
+        Ok(task)
+    }
+
+    pub fn grant(&self, request: &GrantRequest) -> Result<Granted> {
+        let resolver = Resolver { request, state: &self.state };
+        let name = task_name(&if request.task.is_empty() {
+            format!("task-{}", &random_hex()[..8])
+        } else {
+            request.task.clone()
+        })?;
+        let creating = self.creating.lock();
+        let created = self.gate.database.task(&name)?.is_none();
+        if created {
+            let (manifest, default_manifest) = resolver.authored(None)?;
+            let row = TaskRow {
+                id: random_hex(),
+                name: name.clone(),
+                token: Token::new(""),
+                revoked: false,
+                default_manifest,
+                created_ms: now_ms(),
+            };
+            let grant = self.sign(row, manifest, &resolver)?;
+            let made = self.inherit(&grant, &request.from_task).and_then(|()| self.gate.database.save_task(&grant.row));
+            if made.is_err() {
+                std::fs::remove_dir_all(self.state.task(&grant.row.id)).ok();
+            }
+            made?;
+            return Ok(Granted { task: self.task(&name)?, token: grant.row.token, created });
+        }
+        drop(creating);
+        if !request.from_task.is_empty() {
+            return Err(Error::Precondition(format!(
+                "task {name} exists, so it cannot start from another\nUse a new task name."
+            )));
+        }
+        let token = self.with_work(&name, |work| {
+            if work.task.lease.check() == Err(Ended::Revoked) {
+                return Err(Error::Denied(Ended::Revoked.explain(&name)));
+            }
+            let (manifest, default_manifest) = resolver.authored(Some(&work.grant))?;
+            work.wait_until_unmounted()?;
+            let grant = self.sign(TaskRow { default_manifest, ..work.grant.row.clone() }, manifest, &resolver)?;
+            self.gate.database.save_task(&grant.row)?;
+            work.replace_grant(grant);
+            Ok(work.grant.row.token.clone())
+        })?;
+        Ok(Granted { task: self.task(&name)?, token, created })
+    }
+
+    fn sign(&self, row: TaskRow, mut manifest: Manifest, resolver: &Resolver) -> Result<Grant> {
+        resolver.add_implicit(&mut manifest, &self.state.task(&row.id))?;
+        let issued_ms = now_ms();
+        let claims = Claims {
+            broker: key_id(&self.gate.key.verifying_key()),
+            task: row.name.clone(),
+            grant: random_hex(),
+            issued_ms,
+            expires_ms: issued_ms + manifest.expires.0.as_millis() as u64,
+            manifest,
+        };
+        tracing::info!(task = %row.name, "granted");
+        Ok(Grant { row: TaskRow { token: Token::sign(&claims, &self.gate.key), ..row }, claims })
+    }
+
+    /// Gives a task that is not saved yet the scratch and ignored files of the task named `from`.
+    fn inherit(&self, grant: &Grant, from: &str) -> Result<()> {
+        if from.is_empty() {
+            return Ok(());
+        }
+        let heir = Task::new(&self.state, grant.clone());
+        let mut heir = heir.work()?;
+        self.with_work(&task_name(from)?, |giver| {
+            let (givers, heirs) = (giver.mounts(), heir.mounts());
+            if givers[0].store != heirs[0].store {
+                return Err(Error::Precondition(format!(
+                    "task {from} belongs to {}\nName a task of this project.",
+                    givers[0].store
+                )));
+            }
+            giver.flush()?;
+            for mount in &heirs {
+                let is_twin = |other: &&leasefs_schema::Mount| {
+                    other.name == mount.name && (mount.is_implicit() || other.store == mount.store)
+                };
+                let Some(twin) = givers.iter().find(is_twin).filter(|twin| giver.overlay_folder(twin).exists()) else {
+                    continue;
+                };
+                let copying = || format!("copy the files of task {from}");
+                let source = giver.workspace(twin)?;
+                let mut source = source.lock();
+                source.overlay.fork_to(&heir.overlay_folder(mount)).doing(copying)?;
+                if !mount.is_implicit() {
+                    let dropped = gate::all_but_by_products(&mut source).doing(copying)?;
+                    heir.workspace(mount)?.lock().revert(&dropped).doing(copying)?;
+                }
+            }
+            Ok(())
+        })
+    }
+
+    /// Returns what could not be stopped.
+    pub fn revoke(&self, name: &TaskName) -> Result<Vec<String>> {
+        let task = self.task(name)?;
+        task.lease.revoke();
+        let saved = self.gate.database.revoke_task(&task.id);
+        let unstopped = task.end_sessions(&Ended::Revoked.explain(name));
+        tracing::info!(task = %name, "revoked");
+        saved.map(|()| unstopped)
+    }
+
+    /// Returns the commits and stashes that went with the task.
+    pub fn discard(&self, name: &TaskName) -> Result<Vec<String>> {
+        self.with_work(name, |work| {
+            let task = work.task;
+            task.end_sessions(&format!("task {name} was discarded"));
+            // A task whose store is gone can still be discarded.
+            let unlanded = gate::unlanded(work).unwrap_or_default();
+            let mut loaded = self.loaded.lock();
+            self.gate.database.delete_task(&task.id)?;
+            loaded.remove(name);
+            drop(loaded);
+            work.mark_discarded();
+            // Most tasks have one, and one that is left behind does no harm.
+            self.state.sandbox_door(name.as_str()).and_then(std::fs::remove_file).ok();
+            if_present(std::fs::remove_dir_all(&task.folder)).doing(|| format!("delete {}", task.folder.display()))?;
+            tracing::info!(task = %name, "discarded");
+            Ok(unlanded)
+        })
+    }
+
+    pub fn end_all_sessions(&self, reason: &str) {
+        let tasks: Vec<_> = self.loaded.lock().values().map(|(task, _)| task.clone()).collect();
+        tasks.iter().for_each(|task| drop(task.end_sessions(reason)));
+    }
+
+    pub fn unload_idle_tasks(&self) {
+        let is_idle = |_: &TaskName, (task, used): &mut (Arc<Task>, Instant)| {
+            Arc::strong_count(task) == 1 && used.elapsed() > UNLOAD_AFTER
+        };
+        // Collected, so that they are freed after the lock is released.
+        let _idle: Vec<_> = self.loaded.lock().extract_if(is_idle).collect();
+    }
+
+    /// They are caches, so failing to delete one loses nothing.
+    fn prune_histories(&self) {
+        for entry in std::fs::read_dir(self.state.histories()).into_iter().flatten().flatten() {
+            let last_used = entry.path().join("lock").metadata().and_then(|lock| lock.modified());
+            if last_used.is_ok_and(|time| time.elapsed().is_ok_and(|age| age > HISTORY_LIFETIME)) {
+                std::fs::remove_dir_all(entry.path()).ok();
+            }
+        }
+    }
+}

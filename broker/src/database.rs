@@ -1,0 +1,154 @@
+//! Tasks and receipts, in SQLite. A write is on the disk before it returns.
+
+use leasefs_schema::{TaskName, Token};
+use parking_lot::Mutex;
+use rusqlite::{Connection, OptionalExtension, Row, params};
+use serde::{Deserialize, Serialize};
+
+use crate::error::{Doing, Error, Result};
+use crate::state::StateFolder;
+
+const FILE: &str = "state.db";
+/// The format of the whole state folder.
+const FORMAT: u32 = 1;
+
+const TABLES: &str = "
+    CREATE TABLE tasks (
+        id TEXT PRIMARY KEY,
+        name TEXT NOT NULL UNIQUE,
+        token TEXT NOT NULL,
+        revoked INTEGER NOT NULL,
+        default_manifest INTEGER NOT NULL,
+        created_ms INTEGER NOT NULL
+    ) STRICT;
+    CREATE TABLE receipts (
+        id TEXT PRIMARY KEY,
+        task_id TEXT NOT NULL,
+        digest TEXT NOT NULL,
+        message TEXT NOT NULL,
+        committed_ms INTEGER NOT NULL,
+        envelope TEXT NOT NULL
+    ) STRICT;
+    CREATE INDEX receipts_by_task ON receipts (task_id);";
+
+#[derive(Debug, Clone)]
+pub struct TaskRow {
+    /// Names the task's folder, and is never used again.
+    pub id: String,
+    pub name: TaskName,
+    /// The one token that is good for the task.
+    pub token: Token,
+    pub revoked: bool,
+    pub default_manifest: bool,
+    pub created_ms: u64,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Receipt {
+    pub id: String,
+    pub digest: String,
+    pub message: String,
+    pub committed_ms: u64,
+    pub envelope: String,
+}
+
+pub struct Database(Mutex<Connection>);
+
+impl Database {
+    pub fn open(state: &StateFolder) -> Result<Self> {
+        // Made here so that it is private; SQLite gives its other files the same mode.
+        state.file(FILE).doing(|| format!("create {FILE}"))?;
+        let connection = Connection::open(state.path().join(FILE))?;
+        let format: u32 = connection.pragma_query_value(None, "user_version", |row| row.get(0))?;
+        if format > FORMAT {
+            let path = state.path().display();
+            return Err(Error::Precondition(format!(
+                "{path} was written by a newer leasefs (format {format})\nUpgrade leasefs to use it."
+            )));
+        }
+        connection.execute_batch("PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL;")?;
+        if format == 0 {
+            connection.execute_batch(&format!("BEGIN; {TABLES} PRAGMA user_version = {FORMAT}; COMMIT;"))?;
+        }
+        Ok(Self(Mutex::new(connection)))
+    }
+
+    pub fn task(&self, name: &TaskName) -> Result<Option<TaskRow>> {
+        Ok(self
+            .0
+            .lock()
+            .prepare_cached("SELECT * FROM tasks WHERE name = ?")?
+            .query_row([name.as_str()], task_row)
+            .optional()?)
+    }
+
+    pub fn tasks(&self) -> Result<Vec<TaskRow>> {
+        let connection = self.0.lock();
+        let mut statement = connection.prepare_cached("SELECT * FROM tasks ORDER BY created_ms, name")?;
+        Ok(statement.query_map([], task_row)?.collect::<Result<_, _>>()?)
+    }
+
+    /// Adds a task or replaces its token. A revocation is never taken back.
+    pub fn save_task(&self, task: &TaskRow) -> Result<()> {
+        let upsert = "INSERT INTO tasks VALUES (?1, ?2, ?3, ?4, ?5, ?6) \
+                      ON CONFLICT (id) DO UPDATE SET token = ?3, default_manifest = ?5";
+        let values = params![
+            task.id,
+            task.name.as_str(),
+            task.token.expose(),
+            task.revoked,
+            task.default_manifest,
+            task.created_ms as i64
+        ];
+        Ok(self.0.lock().prepare_cached(upsert)?.execute(values).map(drop)?)
+    }
+
+    pub fn revoke_task(&self, id: &str) -> Result<()> {
+        Ok(self.0.lock().execute("UPDATE tasks SET revoked = 1 WHERE id = ?", [id]).map(drop)?)
+    }
+
+    /// Its receipts stay.
+    pub fn delete_task(&self, id: &str) -> Result<()> {
+        Ok(self.0.lock().execute("DELETE FROM tasks WHERE id = ?", [id]).map(drop)?)
+    }
+
+    /// Saving one again, as after a crash, changes nothing.
+    pub fn save_receipt(&self, task_id: &str, receipt: &Receipt) -> Result<()> {
+        let values = params![
+            receipt.id,
+            task_id,
+            receipt.digest,
+            receipt.message,
+            receipt.committed_ms as i64,
+            receipt.envelope
+        ];
+        Ok(self.0.lock().execute("INSERT OR IGNORE INTO receipts VALUES (?, ?, ?, ?, ?, ?)", values).map(drop)?)
+    }
+
+    pub fn receipts(&self, task_id: &str) -> Result<Vec<Receipt>> {
+        let connection = self.0.lock();
+        let mut statement = connection.prepare_cached("SELECT * FROM receipts WHERE task_id = ? ORDER BY rowid")?;
+        let receipt = |row: &Row| {
+            Ok(Receipt {
+                id: row.get("id")?,
+                digest: row.get("digest")?,
+                message: row.get("message")?,
+                committed_ms: row.get::<_, i64>("committed_ms")? as u64,
+                envelope: row.get("envelope")?,
+            })
+        };
+        Ok(statement.query_map([task_id], receipt)?.collect::<Result<_, _>>()?)
+    }
+}
+
+fn task_row(row: &Row) -> rusqlite::Result<TaskRow> {
+    let name = TaskName::try_from(row.get::<_, String>("name")?);
+    Ok(TaskRow {
+        id: row.get("id")?,
+        name: name.map_err(|error| rusqlite::types::FromSqlError::Other(error.into()))?,
+        token: Token::new(&row.get::<_, String>("token")?),
+        revoked: row.get("revoked")?,
+        default_manifest: row.get("default_manifest")?,
+        created_ms: row.get::<_, i64>("created_ms")? as u64,
+    })
+}

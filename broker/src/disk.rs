@@ -1,0 +1,56 @@
+//! The broker's own files: private to the user, and replaced whole or not at all.
+
+use std::fs::{self, DirBuilder, File, OpenOptions};
+use std::io::{self, Write};
+use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
+use std::path::Path;
+
+pub fn create_private_folder(path: &Path) -> io::Result<()> {
+    DirBuilder::new().recursive(true).mode(0o700).create(path)
+}
+
+/// Options that open for reading and writing, and create the file if it is missing.
+pub fn private_file() -> OpenOptions {
+    let mut options = File::options();
+    options.read(true).write(true).create(true).mode(0o600);
+    options
+}
+
+/// After this, `path` holds `bytes` even if the power fails.
+pub fn replace_durably(path: &Path, bytes: &[u8]) -> io::Result<File> {
+    let draft = path.with_extension("draft");
+    let mut file = private_file().truncate(true).open(&draft)?;
+    file.write_all(bytes)?;
+    file.sync_data()?;
+    rename_durably(&draft, path)?;
+    Ok(file)
+}
+
+pub fn rename_durably(from: &Path, to: &Path) -> io::Result<()> {
+    fs::rename(from, to)?;
+    to.parent().map_or(Ok(()), sync_folder)
+}
+
+pub fn sync_folder(path: &Path) -> io::Result<()> {
+    File::open(path)?.sync_all()
+}
+
+/// Turns "not found" into `None`.
+pub fn if_present<T>(result: io::Result<T>) -> io::Result<Option<T>> {
+    match result {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
+        result => result.map(Some),
+    }
+}
+
+pub fn random_hex() -> String {
+    format!("{:032x}", u128::from_le_bytes(random_bytes()))
+}
+
+pub fn random_bytes<const N: usize>() -> [u8; N] {
+    let mut bytes = [0; N];
+    let filled =
+        rustix::io::retry_on_intr(|| rustix::rand::getrandom(&mut bytes, rustix::rand::GetRandomFlags::empty()));
+    assert_eq!(filled, Ok(N), "the kernel fills requests of up to 256 bytes");
+    bytes
+}

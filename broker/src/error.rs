@@ -1,0 +1,103 @@
+//! The broker's two kinds of failure, and the one place where each becomes a code.
+
+use std::io;
+
+use leasefs_schema::{ManifestError, PathError, Refusal, TaskName, TokenError};
+use rustix::io::Errno;
+use tonic::{Code, Status};
+
+/// Why a file operation failed.
+#[derive(Debug, thiserror::Error)]
+pub enum FsError {
+    #[error("refused: {0}")]
+    Refused(#[from] Refusal),
+    #[error("the task's access has ended")]
+    Cut,
+    #[error("the task's quota is used up")]
+    Quota,
+    #[error("the content is not the pinned one")]
+    Unpinned,
+    #[error(transparent)]
+    Path(#[from] PathError),
+    /// What a disk would answer too.
+    #[error(transparent)]
+    Posix(#[from] Errno),
+    /// The host failed.
+    #[error(transparent)]
+    Host(#[from] io::Error),
+}
+
+pub type FsResult<T> = Result<T, FsError>;
+
+impl FsError {
+    pub fn errno(&self) -> Errno {
+        match self {
+            Self::Refused(_) | Self::Cut | Self::Unpinned => Errno::ACCESS,
+            Self::Quota => Errno::DQUOT,
+            Self::Path(PathError::TooLong) => Errno::NAMETOOLONG,
+            Self::Path(PathError::Invalid) => Errno::INVAL,
+            Self::Posix(errno) => *errno,
+            Self::Host(error) => match Errno::from_io_error(error) {
+                Some(Errno::NOSPC | Errno::DQUOT) => Errno::NOSPC,
+                Some(Errno::ACCESS | Errno::PERM) => Errno::ACCESS,
+                _ => {
+                    tracing::warn!(%error, "a file operation failed on the host");
+                    Errno::IO
+                }
+            },
+        }
+    }
+}
+
+/// Why a request to the broker failed. A message's later lines say what to do next.
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("there is no task named {0}\n`leasefs ls` lists the tasks.")]
+    NoTask(TaskName),
+    #[error(transparent)]
+    Manifest(#[from] ManifestError),
+    #[error("{0}\nGet a new token with `leasefs grant`.")]
+    Token(#[from] TokenError),
+    /// The request makes no sense in any state.
+    #[error("{0}")]
+    Invalid(String),
+    /// The request does not fit the task's present state.
+    #[error("{0}")]
+    Precondition(String),
+    #[error("{0}")]
+    Denied(String),
+    #[error("cannot {action}: {cause}")]
+    Failed { action: String, cause: Box<dyn std::error::Error + Send + Sync> },
+    #[error("the task database failed: {0}")]
+    Database(#[from] rusqlite::Error),
+}
+
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// Says what was being done when a lower layer failed.
+pub trait Doing<T> {
+    fn doing(self, action: impl FnOnce() -> String) -> Result<T>;
+}
+
+impl<T, E: std::error::Error + Send + Sync + 'static> Doing<T> for Result<T, E> {
+    fn doing(self, action: impl FnOnce() -> String) -> Result<T> {
+        self.map_err(|cause| Error::Failed { action: action(), cause: cause.into() })
+    }
+}
+
+impl From<Error> for Status {
+    fn from(error: Error) -> Self {
+        let code = match &error {
+            Error::NoTask(_) => Code::NotFound,
+            Error::Manifest(_) | Error::Invalid(_) => Code::InvalidArgument,
+            Error::Token(_) => Code::Unauthenticated,
+            Error::Precondition(_) => Code::FailedPrecondition,
+            Error::Denied(_) => Code::PermissionDenied,
+            Error::Failed { .. } | Error::Database(_) => {
+                tracing::warn!(%error, "a request failed");
+                Code::Internal
+            }
+        };
+        Status::new(code, error.to_string())
+    }
+}

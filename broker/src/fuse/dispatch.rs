@@ -1,0 +1,190 @@
+//! What every request goes through: the lease, the workspace's lock, and the answer.
+
+use std::borrow::Borrow;
+use std::os::fd::OwnedFd;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
+
+use fuser::{INodeNo, Notifier};
+use parking_lot::Mutex;
+
+use super::Session;
+use super::spin::Spinner;
+use crate::error::{FsError, FsResult};
+use crate::workspace::{Stale, Workspace};
+
+/// How many of one mount's requests may be on threads of their own. More are served in turn.
+const MAX_DEFERRED: usize = 16;
+/// How long the kernel gets to say that an unlinked file is closed.
+const FREEING_TIME: Duration = Duration::from_millis(10);
+
+pub trait Reply: Send + 'static {
+    fn fail(self, error: &FsError);
+}
+
+macro_rules! replies {
+    ($($reply:ident)*) => {$(
+        impl Reply for fuser::$reply {
+            fn fail(self, error: &FsError) {
+                self.error(fuser::Errno::from_i32(error.errno().raw_os_error()));
+            }
+        }
+    )*};
+}
+
+replies!(ReplyAttr ReplyCreate ReplyData ReplyDirectory ReplyDirectoryPlus ReplyEmpty ReplyEntry ReplyLseek ReplyOpen ReplyStatfs ReplyWrite);
+
+pub struct Dispatcher {
+    session: Arc<Session>,
+    workspace: Arc<Mutex<Workspace>>,
+    notifier: OnceLock<Notifier>,
+    spinner: Mutex<Spinner>,
+    deferred: AtomicUsize,
+}
+
+impl Dispatcher {
+    pub fn new(session: Arc<Session>, workspace: Arc<Mutex<Workspace>>, device: OwnedFd) -> Self {
+        Self {
+            session,
+            workspace,
+            notifier: OnceLock::new(),
+            spinner: Mutex::new(Spinner::new(device)),
+            deferred: 0.into(),
+        }
+    }
+
+    pub fn set_notifier(&self, notifier: Notifier) {
+        self.notifier.get_or_init(|| notifier);
+    }
+
+    /// For what needs no permission and gets no answer.
+    pub fn quietly<T>(&self, action: impl FnOnce(&mut Workspace) -> T) -> Option<T> {
+        let mut workspace = self.workspace.lock();
+        (!self.session.is_closed()).then(|| action(&mut workspace))
+    }
+
+    pub fn forget(&self, references: impl IntoIterator<Item = (u64, u64)>) {
+        self.quietly(|workspace| {
+            references.into_iter().for_each(|(ino, count)| workspace.forget(ino, count));
+            workspace.overlay.tidy();
+        });
+        self.wait_for_next();
+    }
+
+    pub fn serve<R: Reply, T>(
+        &self,
+        reply: R,
+        operation: impl FnOnce(&mut Workspace, &mut R) -> FsResult<T>,
+        answer: impl FnOnce(R, T),
+    ) {
+        self.attempt(reply, Attempt::default(), operation, answer);
+        self.wait_for_next();
+    }
+
+    /// Serves an operation that takes quota. If some is about to come free, it is tried again.
+    pub fn serve_growth<R: Reply, T, I: ToOwned<Owned: Send + 'static> + ?Sized>(
+        self: &Arc<Self>,
+        reply: R,
+        (input, is_write_back): (&I, bool),
+        operation: impl Fn(&mut Workspace, &I) -> FsResult<T> + Send + 'static,
+        answer: impl Fn(R, T) + Send + 'static,
+    ) {
+        let first = Attempt { is_write_back, may_repeat: true };
+        if let Some(reply) = self.attempt(reply, first, |workspace, _| operation(workspace, input), &answer) {
+            let (input, last) = (input.to_owned(), Attempt { may_repeat: false, ..first });
+            self.defer(move |this| {
+                std::thread::sleep(FREEING_TIME);
+                this.attempt(reply, last, |workspace, _| operation(workspace, input.borrow()), answer);
+            });
+        }
+        self.wait_for_next();
+    }
+
+    /// Syncs the overlay while other requests go on.
+    pub fn serve_sync(self: &Arc<Self>, reply: fuser::ReplyEmpty) {
+        self.defer(move |this| {
+            let synced = this.session.admit(false).and_then(|()| {
+                let sync = this.workspace.lock().overlay.begin_sync();
+                sync.run()?;
+                this.workspace.lock().overlay.end_sync(&sync);
+                Ok(())
+            });
+            match synced {
+                Ok(()) => reply.ok(),
+                Err(error) => reply.fail(&error),
+            }
+        });
+    }
+
+    /// Answers, or gives the reply back if the operation deserves another try.
+    fn attempt<R: Reply, T>(
+        &self,
+        mut reply: R,
+        attempt: Attempt,
+        operation: impl FnOnce(&mut Workspace, &mut R) -> FsResult<T>,
+        answer: impl FnOnce(R, T),
+    ) -> Option<R> {
+        // Asked under the lock, so that nothing is served after the keeper has listed what to drop.
+        let mut workspace = self.workspace.lock();
+        if let Err(error) = self.session.admit(attempt.is_write_back) {
+            reply.fail(&error);
+            return None;
+        }
+        let stale_before = workspace.stale().len();
+        let outcome = operation(&mut workspace, &mut reply);
+        self.report(&workspace.stale()[stale_before..]);
+        match outcome {
+            Ok(value) => answer(reply, value),
+            Err(FsError::Quota) if attempt.may_repeat && workspace.may_be_freeing() => return Some(reply),
+            Err(error) => reply.fail(&error),
+        }
+        workspace.overlay.tidy();
+        None
+    }
+
+    /// The operation found that the host had changed something. Attributes are dropped before the
+    /// answer, which cannot block, so that the caller reads on to a file's new end.
+    fn report(&self, stale: &[Stale]) {
+        for stale in stale {
+            if let (Stale::Node(ino), Some(notifier)) = (stale, self.notifier.get()) {
+                notifier.inval_inode(INodeNo(*ino), -1, 0).ok();
+            }
+        }
+        if !stale.is_empty() {
+            self.session.inbox.ring();
+        }
+    }
+
+    fn defer(self: &Arc<Self>, work: impl FnOnce(&Self) + Send + 'static) {
+        if self.deferred.load(Ordering::Relaxed) >= MAX_DEFERRED {
+            return work(self);
+        }
+        self.deferred.fetch_add(1, Ordering::Relaxed);
+        let this = self.clone();
+        let spawned = std::thread::Builder::new().spawn(move || {
+            work(&this);
+            this.deferred.fetch_sub(1, Ordering::Relaxed);
+        });
+        if let Err(error) = spawned {
+            // Dropping the work has answered its request with an I/O error.
+            self.deferred.fetch_sub(1, Ordering::Relaxed);
+            tracing::warn!(%error, "a request found no thread");
+        }
+    }
+
+    fn wait_for_next(&self) {
+        if self.session.is_closed() && self.session.is_finished() {
+            // A peer that keeps a dead mount must not keep a thread. Unwinding is the one way out
+            // of fuser's loop; it closes the device, which ends the connection.
+            std::panic::resume_unwind(Box::new(()));
+        }
+        self.spinner.lock().after_answer();
+    }
+}
+
+#[derive(Clone, Copy, Default)]
+struct Attempt {
+    is_write_back: bool,
+    may_repeat: bool,
+}

@@ -1,0 +1,177 @@
+//! Runs one mount from its handshake to its end, and keeps the kernel's caches true meanwhile.
+//!
+//! An invalidation can block until the kernel's requests are answered, so each is sent from here
+//! with no lock held.
+
+use std::io;
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use fuser::{INodeNo, Notifier, SessionACL};
+use leasefs_proto::v1::Unmounted;
+use leasefs_proto::v1::attach_event::Event;
+use leasefs_schema::{Name, TaskName};
+use parking_lot::Mutex;
+use rustix::event::{PollFd, PollFlags, Timespec};
+use rustix::time::{Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags};
+
+use super::Session;
+use super::adapter::{Adapter, os_name};
+use super::dispatch::Dispatcher;
+use crate::lease::Ended;
+use crate::overlay::Ino;
+use crate::store::watch::HostEvents;
+use crate::workspace::{Stale, Workspace};
+
+const HANDSHAKE_SECONDS: i64 = 10;
+/// The client hears of an expiry this early, so that its processes end before they see errors.
+const EXPIRY_WARNING_MS: u64 = 50;
+const POLL_INTERVAL: Duration = Duration::from_millis(300);
+/// When to look again at a name that the host made and that turned out hidden.
+const SECOND_LOOKS: [Duration; 2] = [Duration::from_millis(25), Duration::from_millis(600)];
+
+struct Keeper<'a> {
+    session: &'a Session,
+    workspace: &'a Mutex<Workspace>,
+    notifier: Notifier,
+    next_poll: Option<Instant>,
+    second_looks: Vec<(Instant, Vec<(Ino, Name)>)>,
+}
+
+/// Returns when the mount has ended and the kernel holds nothing of it.
+pub fn serve(
+    task: &TaskName,
+    session: &Arc<Session>,
+    workspace: &Arc<Mutex<Workspace>>,
+    device: OwnedFd,
+    owner: (u32, u32),
+) -> io::Result<()> {
+    let mut waits = [PollFd::new(&device, PollFlags::IN)];
+    if rustix::event::poll(&mut waits, Some(&Timespec { tv_sec: HANDSHAKE_SECONDS, tv_nsec: 0 }))? == 0 {
+        return Err(io::ErrorKind::TimedOut.into());
+    }
+    let dispatcher = Arc::new(Dispatcher::new(session.clone(), workspace.clone(), device.try_clone()?));
+    let connection =
+        fuser::Session::from_fd(Adapter::new(dispatcher.clone(), owner), device, SessionACL::All, Default::default())?;
+    let notifier = connection.notifier();
+    dispatcher.set_notifier(connection.notifier());
+    // Only the request thread may keep the device open once the session has closed.
+    drop(dispatcher);
+    let ended = session.clone();
+    std::thread::Builder::new().name("mount".into()).spawn(move || match connection.run() {
+        Ok(()) => {
+            ended.tell_client(Event::Unmounted(Unmounted {}));
+            ended.begin_ending();
+        }
+        Err(error) => ended.end(&format!("the mount failed: {error}\nWhat the task wrote is kept.")),
+    })?;
+
+    let mut keeper = Keeper { session, workspace, notifier, next_poll: None, second_looks: Vec::new() };
+    let outcome = keeper.run(task);
+    keeper.take_everything_back();
+    outcome
+}
+
+impl Keeper<'_> {
+    fn run(&mut self, task: &TaskName) -> io::Result<()> {
+        let expires_ms = self.session.lease.expires_ms();
+        let expiry = wall_clock_alarm(expires_ms.saturating_sub(EXPIRY_WARNING_MS))?;
+        while !self.session.is_ending() {
+            let wake_at = self.second_looks.iter().map(|(when, _)| *when).chain(self.next_poll).min();
+            let timeout = wake_at.and_then(|when| when.saturating_duration_since(Instant::now()).try_into().ok());
+            let mut waits = [
+                PollFd::new(&self.session.socket, PollFlags::IN),
+                PollFd::new(&expiry, PollFlags::IN),
+                PollFd::new(&self.session.inbox.bell, PollFlags::IN),
+            ];
+            rustix::io::retry_on_intr(|| rustix::event::poll(&mut waits, timeout.as_ref()))?;
+            if !waits[0].revents().is_empty() {
+                break;
+            }
+            if !waits[1].revents().is_empty() {
+                self.session.tell_client(Event::Ended(Ended::Expired { at_ms: expires_ms }.explain(task)));
+                std::thread::sleep(Duration::from_millis(
+                    expires_ms.saturating_sub(crate::time::now_ms()).min(EXPIRY_WARNING_MS),
+                ));
+                break;
+            }
+            self.follow_host();
+            self.session.answer_flushes(|| self.drop_cached(Workspace::maybe_mapped));
+        }
+        if let Err(ended) = self.session.lease.check() {
+            self.session.tell_client(Event::Ended(ended.explain(task)));
+        }
+        Ok(())
+    }
+
+    fn follow_host(&mut self) {
+        let now = Instant::now();
+        let events = self.session.inbox.take();
+        let hidden = self.update(|workspace| workspace.absorb(events));
+        if !hidden.is_empty() {
+            self.second_looks.extend(SECOND_LOOKS.map(|delay| (now + delay, hidden.clone())));
+        }
+        let due = self.second_looks.extract_if(.., |(when, _)| *when <= now).flat_map(|(_, names)| names);
+        let again = HostEvents { names: due.collect(), overflowed: false };
+        self.update(|workspace| workspace.absorb(again));
+
+        if self.next_poll.take_if(|when| *when <= now).is_some() {
+            for folder in self.update(|workspace| workspace.unwatched()) {
+                if !self.session.is_ending() {
+                    self.update(|workspace| workspace.poll(folder));
+                }
+            }
+        }
+        if self.next_poll.is_none() && self.workspace.lock().has_unwatched() {
+            self.next_poll = Some(Instant::now() + POLL_INTERVAL);
+        }
+    }
+
+    /// Changes the workspace, then tells the kernel what that made stale.
+    fn update<T>(&self, change: impl FnOnce(&mut Workspace) -> T) -> T {
+        let mut workspace = self.workspace.lock();
+        let (outcome, stale) = (change(&mut workspace), workspace.take_stale());
+        drop(workspace);
+        // These fail only once the mount is gone, and the request thread reports that.
+        stale.iter().try_for_each(|stale| self.invalidate(stale)).ok();
+        outcome
+    }
+
+    fn invalidate(&self, stale: &Stale) -> io::Result<()> {
+        match stale {
+            Stale::Node(ino) => self.notifier.inval_inode(INodeNo(*ino), 0, 0),
+            // Expiring an entry, where the kernel can, spares working folders and nested mounts.
+            Stale::Entry { folder, name } => {
+                let (folder, name) = (INodeNo(*folder), os_name(name.as_bytes()));
+                self.notifier.expire_entry(folder, name).or_else(|_| self.notifier.inval_entry(folder, name))
+            }
+        }
+    }
+
+    fn drop_cached(&self, select: impl FnOnce(&Workspace) -> Vec<Ino>) {
+        let nodes = select(&self.workspace.lock());
+        nodes.into_iter().try_for_each(|ino| self.invalidate(&Stale::Node(ino))).ok();
+    }
+
+    /// Ending a connection would leave its cached pages readable, so access is refused first and
+    /// then the caches are emptied. Dirty mapped pages are accepted during the first pass.
+    fn take_everything_back(&self) {
+        self.session.begin_ending();
+        self.drop_cached(Workspace::known_to_kernel);
+        self.session.close();
+        self.drop_cached(Workspace::maybe_mapped);
+    }
+}
+
+/// Turns readable at this time, also if the machine slept through it.
+fn wall_clock_alarm(ms: u64) -> io::Result<OwnedFd> {
+    let alarm = rustix::time::timerfd_create(TimerfdClockId::Realtime, TimerfdFlags::CLOEXEC)?;
+    let it_value = Duration::from_millis(ms.max(1)).try_into().map_err(io::Error::other)?;
+    rustix::time::timerfd_settime(
+        &alarm,
+        TimerfdTimerFlags::ABSTIME,
+        &Itimerspec { it_interval: Timespec::default(), it_value },
+    )?;
+    Ok(alarm)
+}

@@ -1,0 +1,137 @@
+//! One attached mount, as the rest of the broker handles it.
+
+use std::io;
+use std::os::unix::net::UnixStream;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Instant;
+
+use leasefs_proto::socket;
+use leasefs_proto::v1::AttachEvent;
+use leasefs_proto::v1::attach_event::Event;
+use parking_lot::{Condvar, Mutex};
+use prost::Message;
+use rustix::event::{PollFd, PollFlags, Timespec};
+
+use crate::error::{FsError, FsResult};
+use crate::lease::Lease;
+use crate::store::watch::Inbox;
+
+#[derive(Default)]
+struct Progress {
+    flushes_asked: u64,
+    flushes_done: u64,
+    /// The kernel holds nothing of the mount any more.
+    finished: bool,
+}
+
+pub struct Session {
+    pub(super) socket: UnixStream,
+    pub(super) lease: Arc<Lease>,
+    pub inbox: Arc<Inbox>,
+    /// Only the write-back of mapped pages is still accepted.
+    ending: AtomicBool,
+    /// Nothing is accepted.
+    closed: AtomicBool,
+    client_told: AtomicBool,
+    progress: Mutex<Progress>,
+    progressed: Condvar,
+}
+
+impl Session {
+    pub fn new(socket: UnixStream, lease: Arc<Lease>) -> io::Result<Arc<Self>> {
+        let (ending, closed, client_told, progress, progressed) = Default::default();
+        Ok(Arc::new(Self { socket, lease, inbox: Inbox::new()?, ending, closed, client_told, progress, progressed }))
+    }
+
+    pub(super) fn admit(&self, is_write_back: bool) -> FsResult<()> {
+        let admitted = !self.is_closed() && (is_write_back || !self.is_ending());
+        if admitted { Ok(()) } else { Err(FsError::Cut) }
+    }
+
+    pub(super) fn is_ending(&self) -> bool {
+        self.ending.load(Ordering::SeqCst) || self.lease.check().is_err()
+    }
+
+    pub(super) fn is_closed(&self) -> bool {
+        self.closed.load(Ordering::SeqCst)
+    }
+
+    pub(super) fn close(&self) {
+        self.closed.store(true, Ordering::SeqCst);
+    }
+
+    /// Gives the client the first reason that comes up, and no other.
+    pub(super) fn tell_client(&self, event: Event) {
+        if !self.client_told.swap(true, Ordering::SeqCst) {
+            // A client that has gone needs no reason.
+            socket::send(&self.socket, &AttachEvent { event: Some(event) }.encode_to_vec(), &[]).ok();
+        }
+    }
+
+    pub(super) fn begin_ending(&self) {
+        self.ending.store(true, Ordering::SeqCst);
+        self.inbox.ring();
+    }
+
+    /// Refuses all access from now on, and has the keeper empty the kernel's caches.
+    pub fn end(&self, reason: &str) {
+        // The client hears first, so that it can kill its processes before they see errors.
+        self.tell_client(Event::Ended(reason.into()));
+        self.begin_ending();
+    }
+
+    /// Whether the session is over or will be in a moment.
+    pub fn is_leaving(&self) -> bool {
+        let mut waits = [PollFd::new(&self.socket, PollFlags::RDHUP)];
+        self.is_ending() || rustix::event::poll(&mut waits, Some(&Timespec::default())) == Ok(1)
+    }
+
+    /// False if the kernel may still hold cached content at the deadline.
+    pub fn wait_until_finished(&self, deadline: Instant) -> bool {
+        let finished = self.wait_for(deadline, |progress| progress.finished);
+        self.close();
+        finished
+    }
+
+    /// Brings in the writes that processes made through mappings. False if that took too long.
+    pub fn flush(&self, deadline: Instant) -> bool {
+        let ticket = {
+            let mut progress = self.progress.lock();
+            progress.flushes_asked += 1;
+            progress.flushes_asked
+        };
+        self.inbox.ring();
+        self.wait_for(deadline, |progress| progress.finished || progress.flushes_done >= ticket)
+    }
+
+    pub(super) fn answer_flushes(&self, flush: impl FnOnce()) {
+        let (asked, done) = {
+            let progress = self.progress.lock();
+            (progress.flushes_asked, progress.flushes_done)
+        };
+        if asked > done {
+            flush();
+            self.progress.lock().flushes_done = asked;
+            self.progressed.notify_all();
+        }
+    }
+
+    pub fn finish(&self) {
+        self.close();
+        self.progress.lock().finished = true;
+        self.progressed.notify_all();
+        // Other holders of the session must not keep the client waiting.
+        self.socket.shutdown(std::net::Shutdown::Both).ok();
+    }
+
+    pub fn is_finished(&self) -> bool {
+        self.progress.lock().finished
+    }
+
+    fn wait_for(&self, deadline: Instant, is_met: impl Fn(&Progress) -> bool) -> bool {
+        let mut progress = self.progress.lock();
+        self.progressed.wait_while_until(&mut progress, |progress| !is_met(progress), deadline);
+        is_met(&progress)
+    }
+}

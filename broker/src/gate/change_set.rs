@@ -1,0 +1,204 @@
+//! A task's changes at one moment. It stays readable whatever the task does next.
+
+use std::collections::BTreeMap;
+use std::io::{self, Write};
+use std::sync::Arc;
+
+use leasefs_schema::{Hold, Operation, RelPath};
+
+use crate::overlay::{Content, Hash, Reader};
+use crate::store::{Entry, Folder, Kind, is_executable};
+
+pub const FOLDER_MODE: u32 = 0o040000;
+pub const SYMLINK_MODE: u32 = 0o120000;
+pub const EXECUTABLE_MODE: u32 = 0o100755;
+const FILE_MODE: u32 = 0o100644;
+
+/// All that travels of a mode, as git writes it.
+pub fn git_mode(kind: Kind, permissions: u16) -> u32 {
+    match kind {
+        Kind::Folder => FOLDER_MODE,
+        Kind::Symlink => SYMLINK_MODE,
+        _ if is_executable(permissions) => EXECUTABLE_MODE,
+        _ => FILE_MODE,
+    }
+}
+
+/// A path before or after a change.
+#[derive(Debug, Clone)]
+pub struct Side {
+    pub mode: u32,
+    pub hash: Hash,
+    pub size: u64,
+    pub bytes: Bytes,
+}
+
+#[derive(Debug, Clone)]
+pub enum Bytes {
+    None,
+    Overlay(Content),
+    Inline(Box<[u8]>),
+    /// The store's present copy.
+    Store,
+}
+
+impl Side {
+    pub fn is_folder(&self) -> bool {
+        self.mode == FOLDER_MODE
+    }
+
+    pub fn is_same_type(&self, other: &Self) -> bool {
+        self.mode >> 12 == other.mode >> 12
+    }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, thiserror::Error)]
+pub enum Conflict {
+    #[error("changed on the host too")]
+    Changed,
+    #[error("created on the host too")]
+    Created,
+    #[error("deleted on the host")]
+    Deleted,
+    #[error("its folder is no longer a folder on the host")]
+    Blocked,
+    #[error("the host's folder holds files that stay")]
+    Occupied,
+}
+
+#[derive(Debug, Clone)]
+pub struct Change {
+    pub path: RelPath,
+    pub old: Option<Side>,
+    pub new: Option<Side>,
+    pub hold: Option<Hold>,
+    pub conflict: Option<Conflict>,
+    /// What the store has there now.
+    pub on_host: Option<Entry>,
+    /// The permissions that it had in the store under another name.
+    pub moved_mode: Option<u16>,
+    /// A folder that comes or goes with the changes in it, and needs no line of its own.
+    pub implied: bool,
+}
+
+impl Change {
+    pub fn new(path: RelPath, old: Option<Side>, new: Option<Side>) -> Self {
+        Self { path, old, new, hold: None, conflict: None, on_host: None, moved_mode: None, implied: false }
+    }
+
+    /// The right that this change needs.
+    pub fn operation(&self) -> Operation {
+        match (&self.old, &self.new) {
+            (None, Some(new)) => Operation::Create { folder: new.is_folder() },
+            (_, None) => Operation::Delete,
+            _ => Operation::Modify,
+        }
+    }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, thiserror::Error)]
+pub enum LeftOutBecause {
+    #[error("scratch")]
+    Scratch,
+    #[error("ignored by git")]
+    Ignored,
+    #[error("git folder")]
+    Git,
+    #[error("hidden on the host")]
+    Hidden,
+    #[error("not a file, folder or symlink")]
+    Special,
+}
+
+#[derive(Debug, Clone, Copy, Default)]
+pub struct Counts {
+    pub written: u64,
+    pub deleted: u64,
+}
+
+pub struct MountChanges {
+    /// Empty for the workspace.
+    pub label: String,
+    /// Sorted by path.
+    pub changes: Vec<Change>,
+    /// By the topmost path that the reason covers.
+    pub left_out: BTreeMap<(RelPath, LeftOutBecause), Counts>,
+    /// Paths that the task touched and that need no change in the store, with the task's hash.
+    pub unchanged: Vec<(RelPath, Option<Hash>)>,
+    /// Folders that the task removed, and that stay for what else is in them.
+    pub staying: Vec<RelPath>,
+    pub reader: Reader,
+    pub store: Arc<Folder>,
+}
+
+#[derive(Default)]
+pub struct ChangeSet {
+    pub mounts: Vec<MountChanges>,
+    /// The commit that a branch is to point at.
+    pub tip: Option<String>,
+    /// Selected paths at which the task has changed nothing.
+    pub untouched: Vec<RelPath>,
+    pub unlanded: Vec<String>,
+    pub notes: Vec<String>,
+}
+
+impl MountChanges {
+    pub fn new(label: String, reader: Reader, store: Arc<Folder>) -> Self {
+        Self {
+            label,
+            changes: Vec::new(),
+            left_out: BTreeMap::new(),
+            unchanged: Vec::new(),
+            staying: Vec::new(),
+            reader,
+            store,
+        }
+    }
+
+    pub fn stream(&self, path: &RelPath, side: &Side, sink: &mut dyn Write) -> io::Result<()> {
+        let changed = || io::Error::other(format!("{path} changed on the host meanwhile; try again"));
+        match &side.bytes {
+            Bytes::None => Ok(()),
+            Bytes::Overlay(content) => self.reader.stream(content, sink),
+            Bytes::Inline(bytes) => sink.write_all(bytes),
+            Bytes::Store if side.mode == SYMLINK_MODE => {
+                sink.write_all(&self.store.read_link(path)?.ok_or_else(changed)?)
+            }
+            Bytes::Store => {
+                let (mut file, _) = self.store.open_file(path)?.ok_or_else(changed)?;
+                if io::copy(&mut file, sink)? == side.size { Ok(()) } else { Err(changed()) }
+            }
+        }
+    }
+
+    pub fn read(&self, path: &RelPath, side: &Side) -> io::Result<Vec<u8>> {
+        let mut bytes = Vec::new();
+        self.stream(path, side, &mut bytes).map(|()| bytes)
+    }
+}
+
+impl ChangeSet {
+    pub fn changes(&self) -> impl Iterator<Item = &Change> {
+        self.mounts.iter().flat_map(|mount| &mount.changes)
+    }
+
+    /// BLAKE3 over the tip and each change's mount, path, modes and hashes.
+    pub fn digest(&self) -> String {
+        let mut hasher = blake3::Hasher::new_derive_key("leasefs change set v1");
+        let mut field = |bytes: &[u8]| {
+            hasher.update(&(bytes.len() as u32).to_le_bytes()).update(bytes);
+        };
+        field(self.tip.as_deref().unwrap_or_default().as_bytes());
+        for mount in &self.mounts {
+            for change in &mount.changes {
+                field(mount.label.as_bytes());
+                field(change.path.as_bytes());
+                for side in [&change.old, &change.new] {
+                    field(&side.as_ref().map_or(0, |side| side.mode).to_le_bytes());
+                    field(side.as_ref().map_or(&[], |side| &side.hash));
+                }
+            }
+        }
+        hasher.finalize().to_hex().to_string()
+    }
+}

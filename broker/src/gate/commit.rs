@@ -1,0 +1,249 @@
+//! The checks of a commit, in their order: signature, lease, scope, approval, quota, conflicts.
+
+use std::collections::BTreeSet;
+use std::path::Path;
+
+use ed25519_dalek::SigningKey;
+use leasefs_schema::{Mount, RelPath};
+use parking_lot::{Condvar, Mutex, MutexGuard};
+
+use super::change_set::{ChangeSet, Conflict};
+use super::survey::Survey;
+use super::{Selection, branch, intent, receipt, task_git};
+use crate::database::{Database, Receipt};
+use crate::error::{Doing, Error, Result};
+use crate::store::plan::StepError;
+use crate::task::{SharedWorkspace, Work};
+use crate::workspace::Workspace;
+
+pub struct CommitOptions {
+    pub message: String,
+    /// If set, only the change set with this digest is committed.
+    pub digest: Option<String>,
+    pub approve: bool,
+}
+
+pub enum Outcome {
+    Committed(Receipt),
+    NothingToCommit,
+    /// With the reason, for a person.
+    ApprovalNeeded(String),
+    Conflict(String),
+}
+
+pub struct Gate {
+    pub key: SigningKey,
+    pub database: Database,
+    /// The stores that a commit is writing to.
+    busy_stores: Mutex<BTreeSet<String>>,
+    store_freed: Condvar,
+}
+
+/// Keeps other commits out of some stores.
+struct Turn<'a>(&'a Gate, Vec<String>);
+
+/// The mounts that a person reviews, and their workspaces.
+struct Reviewed {
+    mounts: Vec<Mount>,
+    workspaces: Vec<SharedWorkspace>,
+}
+
+impl Reviewed {
+    fn of(work: &mut Work) -> Result<Self> {
+        let mounts: Vec<Mount> = work.mounts().into_iter().filter(|mount| !mount.is_implicit()).collect();
+        let workspaces = mounts.iter().map(|mount| work.workspace(mount)).collect::<Result<_>>()?;
+        work.flush()?;
+        Ok(Self { mounts, workspaces })
+    }
+
+    /// The task's file operations wait while these are held.
+    fn lock(&self) -> Vec<MutexGuard<'_, Workspace>> {
+        self.workspaces.iter().map(|workspace| workspace.lock()).collect()
+    }
+
+    fn freeze(&self, workspaces: &mut [MutexGuard<Workspace>], selection: &Selection) -> Result<ChangeSet> {
+        let mut set = ChangeSet::default();
+        let selected = selection.resolve(&self.mounts)?;
+        for (index, (mount, workspace)) in self.mounts.iter().zip(workspaces).enumerate() {
+            let label = if index == 0 { String::new() } else { mount.name.clone() };
+            let reviewing = || format!("review the changes to {}", mount.store);
+            let (changes, untouched) = Survey::new(workspace).run(label, &selected[index]).doing(reviewing)?;
+            set.notes.extend(untouched.iter().map(|path| format!("the task has no change at {path}")));
+            set.untouched.extend(untouched);
+            let is_innermost =
+                |folder: &&RelPath| !changes.staying.iter().any(|other| other != *folder && other.starts_with(folder));
+            let staying = changes.staying.iter().filter(is_innermost);
+            set.notes.extend(
+                staying.map(|folder| {
+                    format!("{folder}/ stays on the host: it holds files that are hidden, left out or new")
+                }),
+            );
+            set.notes.extend(task_git::withheld_histories(workspace).doing(reviewing)?);
+            set.mounts.push(changes);
+        }
+        Ok(set)
+    }
+}
+
+/// What a commit of `selection` would do now.
+pub fn review(work: &mut Work, selection: &Selection) -> Result<ChangeSet> {
+    let reviewed = Reviewed::of(work)?;
+    if selection.branch {
+        return branch::propose(work, &reviewed.workspaces[0], selection).map(|(changes, _)| changes);
+    }
+    let mut changes = reviewed.freeze(&mut reviewed.lock(), selection)?;
+    changes.unlanded = task_git::unlanded(work)?;
+    Ok(changes)
+}
+
+impl Gate {
+    pub fn new(key: SigningKey, database: Database) -> Self {
+        Self { key, database, busy_stores: Mutex::default(), store_freed: Condvar::new() }
+    }
+
+    pub fn has_interrupted_commit(task_folder: &Path) -> bool {
+        intent::is_pending(task_folder)
+    }
+
+    /// Finishes or clears away a commit that a crash or an error interrupted.
+    pub fn recover(&self, work: &mut Work) -> Result<()> {
+        if !intent::is_pending(&work.task.folder) {
+            return Ok(());
+        }
+        let _turn = self.take_turn(&work.mounts());
+        if intent::recover(work, &self.database)? {
+            let reviewed = Reviewed::of(work)?;
+            let mut workspaces = reviewed.lock();
+            let mut changes = reviewed.freeze(&mut workspaces, &Selection::default())?;
+            changes.mounts.iter_mut().for_each(|mount| mount.changes.clear());
+            settle(&mut workspaces, &changes, false)?;
+        }
+        Ok(())
+    }
+
+    pub fn commit(
+        &self,
+        work: &mut Work,
+        selection: &Selection,
+        options: &CommitOptions,
+    ) -> Result<(Outcome, ChangeSet)> {
+        let claims = work.grant.row.token.verify(&self.key.verifying_key())?;
+        let reviewed = Reviewed::of(work)?;
+        let _turn = self.take_turn(&reviewed.mounts);
+        if selection.branch {
+            let (changes, proposal) = branch::propose(work, &reviewed.workspaces[0], selection)?;
+            let outcome = match (refusal(work, &changes, options)?, proposal) {
+                (Some(outcome), _) => outcome,
+                (None, None) => Outcome::NothingToCommit,
+                (None, Some(proposal)) => match proposal.land(work)? {
+                    Err(reason) => Outcome::Conflict(reason),
+                    Ok(()) => {
+                        let receipt = receipt::sign(&self.key, &claims, &changes, options);
+                        self.database.save_receipt(&work.task.id, &receipt)?;
+                        Outcome::Committed(receipt)
+                    }
+                },
+            };
+            return Ok((outcome, changes));
+        }
+
+        let mut workspaces = reviewed.lock();
+        let mut changes = reviewed.freeze(&mut workspaces, selection)?;
+        let outcome = match refusal(work, &changes, options)? {
+            Some(outcome) => outcome,
+            None => {
+                let receipt = receipt::sign(&self.key, &claims, &changes, options);
+                match intent::carry_out(work, &self.database, &changes.mounts, &receipt)? {
+                    Ok(()) => Outcome::Committed(receipt),
+                    Err(StepError::Changed(path)) => {
+                        let raced = changes
+                            .mounts
+                            .iter_mut()
+                            .flat_map(|mount| &mut mount.changes)
+                            .filter(|change| change.path.starts_with(&path));
+                        raced.for_each(|change| (change.conflict, change.implied) = (Some(Conflict::Changed), false));
+                        Outcome::Conflict(format!("{path} changed on the host during the commit"))
+                    }
+                    Err(error) => return Err(error).doing(|| "commit, so nothing was changed".into()),
+                }
+            }
+        };
+        if matches!(outcome, Outcome::Committed(_) | Outcome::NothingToCommit) {
+            let everything = selection.paths.is_empty() && matches!(outcome, Outcome::Committed(_));
+            settle(&mut workspaces, &changes, everything)?;
+        }
+        drop(workspaces);
+        // The commit stands even if a running mount is slow to catch up with it.
+        work.flush().ok();
+        changes.unlanded = task_git::unlanded(work)?;
+        Ok((outcome, changes))
+    }
+
+    fn take_turn(&self, mounts: &[Mount]) -> Turn<'_> {
+        let wanted: Vec<String> =
+            mounts.iter().filter(|mount| !mount.is_implicit()).map(|mount| mount.store.clone()).collect();
+        let overlap = |a: &String, b: &String| Path::new(a).starts_with(b) || Path::new(b).starts_with(a);
+        let mut busy = self.busy_stores.lock();
+        self.store_freed
+            .wait_while(&mut busy, |busy| busy.iter().any(|store| wanted.iter().any(|wanted| overlap(store, wanted))));
+        busy.extend(wanted.iter().cloned());
+        Turn(self, wanted)
+    }
+}
+
+impl Drop for Turn<'_> {
+    fn drop(&mut self) {
+        self.0.busy_stores.lock().retain(|store| !self.1.contains(store));
+        self.0.store_freed.notify_all();
+    }
+}
+
+/// Why this change set is not to be applied, if anything.
+fn refusal(work: &Work, changes: &ChangeSet, options: &CommitOptions) -> Result<Option<Outcome>> {
+    let name = &work.task.name;
+    if let Some(path) = changes.untouched.first() {
+        return Err(Error::Invalid(format!(
+            "task {name} has no change at {path}, so nothing was committed\n`leasefs diff {name} --name-status` lists its changes."
+        )));
+    }
+    if options.digest.as_ref().is_some_and(|digest| !digest.trim().eq_ignore_ascii_case(&changes.digest())) {
+        return Err(Error::Precondition(format!(
+            "the changes of task {name} do not have that digest, so nothing was committed\nReview them again with `leasefs diff {name}`."
+        )));
+    }
+    if changes.changes().next().is_none() && changes.tip.is_none() {
+        return Ok(Some(Outcome::NothingToCommit));
+    }
+    // Each hard link becomes a file of its own, so this can exceed what the overlay holds.
+    let bytes: u64 =
+        changes.changes().filter_map(|change| change.new.as_ref()).map(|new| new.size).fold(0, u64::saturating_add);
+    let approval = match work.task.lease.check() {
+        Err(ended) => Some(ended.explain(name).lines().next().unwrap_or_default().to_owned()),
+        Ok(()) if changes.changes().any(|change| change.hold.is_some()) => Some("some changes are held".into()),
+        Ok(()) => (bytes > work.grant.claims.manifest.quota.bytes.0)
+            .then(|| format!("the changes take {bytes} bytes, more than the quota")),
+    };
+    Ok(match approval.filter(|_| !options.approve) {
+        Some(reason) => Some(Outcome::ApprovalNeeded(reason)),
+        None => changes
+            .changes()
+            .any(|change| change.conflict.is_some())
+            .then(|| Outcome::Conflict("the host has changed the same paths".into())),
+    })
+}
+
+/// Lets the paths that the stores now agree with follow their stores again.
+fn settle(workspaces: &mut [MutexGuard<Workspace>], changes: &ChangeSet, everything: bool) -> Result<()> {
+    for (workspace, mount) in workspaces.iter_mut().zip(&changes.mounts) {
+        let landed = mount.changes.iter().map(|change| (&change.path, change.new.as_ref().map(|new| new.hash)));
+        let unchanged = mount.unchanged.iter().map(|(path, hash)| (path, *hash));
+        let mut paths: Vec<_> = landed.chain(unchanged).chain(mount.staying.iter().map(|path| (path, None))).collect();
+        paths.sort_unstable_by_key(|(path, _)| *path);
+        let settled = paths.into_iter().try_for_each(|(path, hash)| workspace.settle(path, hash));
+        settled
+            .and_then(|()| if everything { workspace.forget_served() } else { Ok(()) })
+            .doing(|| "update the task after its commit".into())?;
+        workspace.overlay.tidy_at_rest();
+    }
+    Ok(())
+}

@@ -1,0 +1,123 @@
+//! Carries a change set into its stores so that a crash leaves it whole or absent.
+//!
+//! The plan is saved as `commit.staging` before anything is written to a store. Once every new
+//! file is staged and durable, that is renamed to `commit.ready`, and the commit will happen: a
+//! broker that finds `staging` cleans up, and one that finds `ready` finishes.
+
+use std::fs;
+use std::io;
+use std::path::{Path, PathBuf};
+
+use serde::{Deserialize, Serialize};
+
+use super::change_set::{Bytes, Change, EXECUTABLE_MODE, MountChanges};
+use crate::database::{Database, Receipt};
+use crate::disk::{self, if_present};
+use crate::error::{Doing, Result};
+use crate::store::plan::{Plan, StepError};
+use crate::store::{Edit, Folder, NewEntry, Staging};
+use crate::task::Work;
+
+const STAGING: &str = "commit.staging";
+const READY: &str = "commit.ready";
+
+#[derive(Serialize, Deserialize)]
+struct Intent {
+    /// By store.
+    plans: Vec<(PathBuf, Plan)>,
+    receipt: Receipt,
+}
+
+pub fn is_pending(task_folder: &Path) -> bool {
+    task_folder.join(STAGING).exists() || task_folder.join(READY).exists()
+}
+
+/// The inner error is why nothing was applied.
+pub fn carry_out(
+    work: &Work,
+    database: &Database,
+    mounts: &[MountChanges],
+    receipt: &Receipt,
+) -> Result<Result<(), StepError>> {
+    let (staging_path, ready_path) = (work.task.folder.join(STAGING), work.task.folder.join(READY));
+    let saving = || "save the commit's plan".to_owned();
+    let stagings = mounts.iter().enumerate().map(|(index, mount)| {
+        let edits = mount.changes.iter().map(|change| edit(mount, change)).collect();
+        Staging::new(&mount.store, &format!("{}{index}", &receipt.id[..12]), edits)
+    });
+    let stagings = stagings.collect::<io::Result<Vec<_>>>().doing(|| "plan the commit".into())?;
+    let plans = || mounts.iter().map(|mount| &*mount.store).zip(stagings.iter().map(Staging::plan));
+    let intent = Intent {
+        plans: plans().map(|(store, plan)| (store.path().into(), plan.clone())).collect(),
+        receipt: receipt.clone(),
+    };
+    disk::replace_durably(&staging_path, &postcard::to_stdvec(&intent).doing(saving)?).doing(saving)?;
+
+    let mut outcome = stagings.iter().try_for_each(Staging::write);
+    if outcome.is_ok() {
+        disk::rename_durably(&staging_path, &ready_path).doing(saving)?;
+        outcome = plans().try_for_each(|(store, plan)| plan.apply(store));
+        if outcome.is_ok() {
+            return finish(work, database, plans(), receipt).map(Ok);
+        }
+        let undoing = || "undo a commit that failed, so the next command will finish it instead".to_owned();
+        plans().try_for_each(|(store, plan)| plan.undo(store)).doing(undoing)?;
+        plans().try_for_each(|(store, plan)| plan.sync(store, false)).doing(undoing)?;
+        disk::rename_durably(&ready_path, &staging_path).doing(undoing)?;
+    }
+    clean_up(plans(), &staging_path)?;
+    Ok(outcome)
+}
+
+/// Deals with a commit that was interrupted. Says whether it landed.
+pub fn recover(work: &Work, database: &Database) -> Result<bool> {
+    let action = || format!("recover the interrupted commit of task {}", work.task.name);
+    for name in [READY, STAGING] {
+        let path = work.task.folder.join(name);
+        let Some(bytes) = if_present(fs::read(&path)).doing(action)? else { continue };
+        let intent: Intent = postcard::from_bytes(&bytes).doing(action)?;
+        // A store that is gone has nothing left to finish.
+        let stores = intent.plans.iter().map(|(store, _)| if_present(work.open_store(store)));
+        let stores = stores.collect::<io::Result<Vec<_>>>().doing(action)?;
+        let plans = || stores.iter().zip(&intent.plans).filter_map(|(store, (_, plan))| Some((store.as_ref()?, plan)));
+        if name == STAGING {
+            return clean_up(plans(), &path).map(|()| false);
+        }
+        for error in plans().flat_map(|(store, plan)| plan.resume(store)) {
+            tracing::warn!(task = %work.task.name, %error, "this path of an interrupted commit stays in the task");
+        }
+        return finish(work, database, plans(), &intent.receipt).map(|()| true);
+    }
+    Ok(false)
+}
+
+fn finish<'a>(
+    work: &Work,
+    database: &Database,
+    plans: impl Iterator<Item = (&'a Folder, &'a Plan)> + Clone,
+    receipt: &Receipt,
+) -> Result<()> {
+    plans.clone().try_for_each(|(store, plan)| plan.sync(store, false)).doing(|| "sync the committed files".into())?;
+    database.save_receipt(&work.task.id, receipt)?;
+    clean_up(plans, &work.task.folder.join(READY))
+}
+
+fn clean_up<'a>(mut plans: impl Iterator<Item = (&'a Folder, &'a Plan)>, intent: &Path) -> Result<()> {
+    let cleaned = plans.try_for_each(|(store, plan)| plan.clean_up(store)).and_then(|()| fs::remove_file(intent));
+    cleaned
+        .and_then(|()| intent.parent().map_or(Ok(()), disk::sync_folder))
+        .doing(|| "remove the commit's temporary files".into())
+}
+
+fn edit<'a>(mount: &'a MountChanges, change: &'a Change) -> Edit<'a> {
+    let moved_mode = change.moved_mode;
+    let new = change.new.as_ref().map(|new| match &new.bytes {
+        Bytes::Overlay(content) => {
+            let write = Box::new(move |file: &fs::File| mount.reader.copy_to(content, file));
+            NewEntry::File { executable: new.mode == EXECUTABLE_MODE, moved_mode, write }
+        }
+        Bytes::Inline(target) => NewEntry::Symlink { target },
+        Bytes::None | Bytes::Store => NewEntry::Folder { moved_mode },
+    });
+    Edit { path: &change.path, old: change.on_host, new }
+}

@@ -1,0 +1,24 @@
+//! The only way from an overlay to a store.
+//!
+//! A survey freezes a task's changes and judges each one. A commit applies a frozen change set
+//! whole, or not at all.
+
+mod branch;
+mod change_set;
+mod commit;
+mod compare;
+mod ignore;
+mod intent;
+mod links;
+mod patch;
+mod receipt;
+mod selection;
+mod survey;
+mod task_git;
+
+pub use change_set::{Change, ChangeSet, FOLDER_MODE, MountChanges};
+pub use commit::{CommitOptions, Gate, Outcome, review};
+pub use patch::{count_lines, write_patch};
+pub use selection::Selection;
+pub use survey::all_but_by_products;
+pub use task_git::unlanded;

@@ -1,0 +1,291 @@
+//! Goes over everything that a task touched in one mount, and decides what a commit would do with
+//! it. The work grows with the changes, not with the store.
+
+use std::collections::BTreeMap;
+use std::rc::Rc;
+
+use leasefs_schema::{Hold, Landing, Operation, Place, RelPath};
+use rustc_hash::{FxHashMap, FxHashSet};
+
+use super::change_set::{Bytes, Change, Conflict, LeftOutBecause, MountChanges, Side};
+use super::compare::{Comparison, compare};
+use super::ignore::Ignores;
+use super::links::{judge_repository, judge_symlink};
+use crate::error::FsResult;
+use crate::overlay::{Ino, ROOT};
+use crate::source::Found;
+use crate::store::Kind;
+use crate::workspace::Workspace;
+
+/// What is known of a path from its name and from the folders above it.
+struct Facts {
+    place: Place,
+    on_host: Found,
+    /// Something above it on the host is not a folder, and the task did not mean to replace that.
+    blocked: bool,
+    /// The topmost scratch path, and the topmost ignored one, that cover it.
+    scratch_from: Option<RelPath>,
+    ignored_from: Option<RelPath>,
+    /// It is ignored, and git tracks nothing at or under it.
+    untracked: bool,
+    /// For a folder: the rules inside it.
+    ignores: Ignores,
+}
+
+/// Each path that the task made, changed or removed, with its node if it has one.
+fn touched_paths(workspace: &Workspace) -> FsResult<BTreeMap<RelPath, Option<Ino>>> {
+    let overlay = &workspace.overlay;
+    let mut touched: BTreeMap<_, _> = overlay.bases().map(|path| (path.clone(), None)).collect();
+    for (path, ino) in overlay.journaled_under(ROOT, &RelPath::root())? {
+        if overlay.node(ino)?.is_own() {
+            touched.insert(path, Some(ino));
+        }
+    }
+    Ok(touched)
+}
+
+/// The sorted paths of the task's changes that are neither scratch nor ignored by git.
+pub fn all_but_by_products(workspace: &mut Workspace) -> FsResult<Vec<RelPath>> {
+    let touched = touched_paths(workspace)?;
+    let (mut survey, mut paths) = (Survey::new(workspace), Vec::new());
+    for (path, ino) in touched {
+        if !survey.is_by_product(&path, ino)? {
+            paths.push(path);
+        }
+    }
+    Ok(paths)
+}
+
+pub struct Survey<'a> {
+    workspace: &'a mut Workspace,
+    folders: FxHashMap<RelPath, Rc<Facts>>,
+}
+
+impl<'a> Survey<'a> {
+    pub fn new(workspace: &'a mut Workspace) -> Self {
+        Self { workspace, folders: FxHashMap::default() }
+    }
+
+    /// Also returns the selected paths at which the task has touched nothing.
+    pub fn run(mut self, label: String, selected: &[RelPath]) -> FsResult<(MountChanges, Vec<RelPath>)> {
+        let mut found =
+            MountChanges::new(label, self.workspace.overlay.reader().clone(), self.workspace.source.store().clone());
+        let chosen: FxHashSet<&RelPath> = selected.iter().collect();
+        let leading: FxHashSet<RelPath> = selected.iter().flat_map(RelPath::ancestors).collect();
+        let mut unused: FxHashSet<&RelPath> = selected.iter().filter(|path| !path.is_root()).collect();
+        let everything = unused.is_empty() && !selected.is_empty();
+        for (path, ino) in touched_paths(self.workspace)? {
+            let mut nearest = everything.then(RelPath::root);
+            for above in [path.clone()].into_iter().chain(path.ancestors()).take_while(|_| !everything) {
+                if chosen.contains(&above) {
+                    unused.remove(&above);
+                    nearest.get_or_insert(above);
+                }
+            }
+            // A selected path cannot land unless the file that stood in its folder's place goes.
+            let replaced_file = self.workspace.overlay.base(&path).is_some_and(|base| base.entry.kind != Kind::Folder);
+            if nearest.is_some() || (leading.contains(&path) && replaced_file && self.is_folder(&path, ino)?) {
+                self.visit(&path, ino, nearest.as_ref(), &mut found)?;
+            }
+        }
+        self.resolve_folders(&mut found)?;
+        Ok((found, unused.into_iter().cloned().collect()))
+    }
+
+    /// Whether the task's change at `path` is scratch, or ignored by git.
+    fn is_by_product(&mut self, path: &RelPath, ino: Option<Ino>) -> FsResult<bool> {
+        let is_folder = self.is_folder(path, ino)?;
+        let facts = self.facts(path, is_folder)?;
+        let is_in_by_product = |above: Rc<Facts>| above.scratch_from.is_some() || above.untracked;
+        if facts.place.is_git() {
+            // Package managers clone into their folders, but the project's own git is the task's.
+            let work_tree = path.ancestors().find(|above| !self.workspace.source.policy().place(above).is_git());
+            return Ok(is_in_by_product(self.folder_facts(&work_tree.unwrap_or_default())?));
+        }
+        Ok(facts.scratch_from.is_some() || facts.untracked)
+    }
+
+    fn is_folder(&self, path: &RelPath, ino: Option<Ino>) -> FsResult<bool> {
+        let overlay = &self.workspace.overlay;
+        let was_folder = overlay.base(path).is_some_and(|base| base.entry.kind == Kind::Folder);
+        ino.map_or(Ok(was_folder), |ino| Ok(overlay.node(ino)?.is_folder()))
+    }
+
+    fn visit(
+        &mut self,
+        path: &RelPath,
+        ino: Option<Ino>,
+        named: Option<&RelPath>,
+        found: &mut MountChanges,
+    ) -> FsResult<()> {
+        let is_folder = self.is_folder(path, ino)?;
+        let above = self.folder_facts(&path.parent().unwrap_or_default())?;
+        if above.place.is_git() {
+            return Ok(());
+        }
+        let mut facts = self.facts(path, is_folder)?;
+        let mut leave_out = |from: &RelPath, reason| {
+            let counts = found.left_out.entry((from.clone(), reason)).or_default();
+            *(if ino.is_some() { &mut counts.written } else { &mut counts.deleted }) +=
+                u64::from(!is_folder || reason == LeftOutBecause::Git);
+            Ok(())
+        };
+        let enclosing = |from: &Option<RelPath>| from.clone().unwrap_or_default();
+        if facts.place.is_git() {
+            return if above.scratch_from.is_some() || above.untracked {
+                Ok(())
+            } else {
+                leave_out(path, LeftOutBecause::Git)
+            };
+        } else if let Some(from) = &facts.scratch_from {
+            return leave_out(from, LeftOutBecause::Scratch);
+        } else if facts.untracked && !named.is_some_and(|named| named.starts_with(&enclosing(&facts.ignored_from))) {
+            return leave_out(&enclosing(&facts.ignored_from), LeftOutBecause::Ignored);
+        }
+        facts.on_host = self.look_on_host(&above, path, &facts.place)?;
+        let overlay = &self.workspace.overlay;
+        let node = ino.map(|ino| overlay.node(ino)).transpose()?;
+        if facts.on_host == Found::Hidden || facts.place.decide(Operation::UseOwn).is_err() {
+            return leave_out(path, LeftOutBecause::Hidden);
+        }
+        if node.is_some_and(|node| node.kind() == Kind::Untouchable) {
+            leave_out(path, LeftOutBecause::Special)?;
+        }
+        match compare(overlay, self.workspace.source.store(), path, node, facts.on_host.visible())? {
+            Comparison::Unchanged(hash) => found.unchanged.push((path.clone(), hash)),
+            Comparison::Changed(mut change) => {
+                change.conflict = change.conflict.or(facts.blocked.then_some(Conflict::Blocked));
+                change.hold = judge(self.workspace, &facts.place, &change)?;
+                found.changes.push(*change);
+            }
+        }
+        Ok(())
+    }
+
+    /// A folder comes only if it is empty or something in it does, and goes only if all in it goes.
+    fn resolve_folders(&mut self, found: &mut MountChanges) -> FsResult<()> {
+        // For each folder: whether something arrives in it, and how many of its entries go.
+        let mut traffic: FxHashMap<RelPath, (bool, usize)> = FxHashMap::default();
+        for mut change in std::mem::take(&mut found.changes).into_iter().rev() {
+            let (gains, losses) = traffic.remove(&change.path).unwrap_or_default();
+            if change.old.is_none() && change.new.as_ref().is_some_and(Side::is_folder) {
+                let is_empty =
+                    self.workspace.overlay.find(&change.path).is_none_or(|(_, node)| node.entries.is_empty());
+                if !is_empty && !gains {
+                    continue;
+                }
+                change.implied = gains;
+            } else if change.on_host.is_some_and(|entry| entry.kind == Kind::Folder) && change.conflict.is_none() {
+                let is_emptied = found.store.list(&change.path)?.len() <= losses;
+                match (&change.new, is_emptied) {
+                    (None, true) => change.implied = losses > 0,
+                    (None, false) => {
+                        found.staying.push(change.path);
+                        continue;
+                    }
+                    (Some(_), true) => {}
+                    (Some(_), false) => change.conflict = Some(Conflict::Occupied),
+                }
+            }
+            change.implied &= change.conflict.is_none() && change.hold != Some(Hold::BareRepository);
+            change.hold.take_if(|_| change.implied);
+            let above = traffic.entry(change.path.parent().unwrap_or_default()).or_default();
+            *above = (above.0 || change.new.is_some(), above.1 + usize::from(change.new.is_none()));
+            found.changes.push(change);
+        }
+        found.changes.reverse();
+        found.staying.reverse();
+        // A folder that holds only other left-out things needs no line of its own.
+        found
+            .left_out
+            .retain(|(_, reason), counts| counts.written + counts.deleted > 0 || *reason != LeftOutBecause::Hidden);
+        Ok(())
+    }
+
+    fn look_on_host(&mut self, above: &Facts, path: &RelPath, place: &Place) -> FsResult<Found> {
+        Ok(match above.on_host {
+            Found::Visible(entry) if entry.kind == Kind::Folder && !place.is_git() => {
+                self.workspace.source.find(path, place)?
+            }
+            Found::Hidden => Found::Hidden,
+            _ => Found::Absent,
+        })
+    }
+
+    /// All but `on_host` and `ignores`, which cost I/O.
+    fn facts(&mut self, path: &RelPath, is_folder: bool) -> FsResult<Facts> {
+        let parent = path.parent().unwrap_or_default();
+        let above = self.folder_facts(&parent)?;
+        let source = &mut self.workspace.source;
+        let place = source.policy().step(&above.place, path.file_name());
+        let is_scratch = place.landing(Operation::Modify) == Landing::Scratch;
+        let is_ignored =
+            || !is_scratch && !place.is_git() && above.ignores.ignore(&source.store().host_path(path), is_folder);
+        let ignored_from = above.ignored_from.clone().or_else(|| is_ignored().then(|| path.clone()));
+        let untracked = above.untracked || (ignored_from.is_some() && !source.is_tracked(path)?);
+        let stands_in_the_way = above.on_host.visible().is_some_and(|entry| entry.kind != Kind::Folder)
+            && self.workspace.overlay.base(&parent).is_none_or(|base| base.entry.kind == Kind::Folder);
+        Ok(Facts {
+            place,
+            on_host: Found::Absent,
+            blocked: above.blocked || stands_in_the_way,
+            scratch_from: is_scratch.then(|| above.scratch_from.clone().unwrap_or_else(|| path.clone())),
+            ignored_from,
+            untracked,
+            ignores: Ignores::default(),
+        })
+    }
+
+    fn folder_facts(&mut self, path: &RelPath) -> FsResult<Rc<Facts>> {
+        if let Some(facts) = self.folders.get(path) {
+            return Ok(facts.clone());
+        }
+        let unknown: Vec<_> = [path.clone()]
+            .into_iter()
+            .chain(path.ancestors())
+            .take_while(|path| !self.folders.contains_key(path))
+            .collect();
+        for folder in unknown.into_iter().rev() {
+            let (mut facts, outer_rules) = match folder.parent() {
+                Some(parent) => {
+                    let (mut facts, above) = (self.facts(&folder, true)?, self.folders[&parent].clone());
+                    facts.on_host = self.look_on_host(&above, &folder, &facts.place)?;
+                    (facts, above.ignores.clone())
+                }
+                None => (self.root_facts()?, Ignores::around(self.workspace.source.store().path())),
+            };
+            if facts.ignored_from.is_none() && !facts.place.is_git() {
+                let is_on_host = facts.on_host.visible().is_some_and(|entry| entry.kind == Kind::Folder);
+                facts.ignores = outer_rules.enter(self.workspace, &folder, is_on_host)?;
+            }
+            self.folders.insert(folder, facts.into());
+        }
+        Ok(self.folders[path].clone())
+    }
+
+    fn root_facts(&self) -> FsResult<Facts> {
+        let (source, root) = (&self.workspace.source, RelPath::root());
+        Ok(Facts {
+            place: source.policy().place(&root),
+            on_host: source.store().stat(&root)?.map_or(Found::Absent, Found::Visible),
+            blocked: false,
+            scratch_from: None,
+            ignored_from: None,
+            untracked: false,
+            ignores: Ignores::default(),
+        })
+    }
+}
+
+/// Why a change needs approval, if it does.
+pub fn judge(workspace: &mut Workspace, place: &Place, change: &Change) -> FsResult<Option<Hold>> {
+    Ok(match (place.landing(change.operation()), change.new.as_ref().map(|new| &new.bytes)) {
+        (Landing::Held(hold), _) => Some(hold),
+        (Landing::Scratch | Landing::Git, _) => Some(Hold::OutOfScope),
+        (Landing::Lands, None) => None,
+        (Landing::Lands, Some(Bytes::Inline(target))) => {
+            judge_symlink(workspace, &change.path, target)?.or(judge_repository(workspace, &change.path)?)
+        }
+        (Landing::Lands, Some(_)) => judge_repository(workspace, &change.path)?,
+    })
+}

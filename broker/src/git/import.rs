@@ -1,0 +1,210 @@
+//! Brings a task's commits to the host without trusting anything that the task wrote.
+//!
+//! Only object files leave the task's git folder. They go to a scratch repository that has the
+//! broker's config, and from there through `git index-pack --strict` into a second one, which
+//! computes every id anew and checks every object. The gate looks at the second only.
+
+use std::ffi::OsString;
+use std::fs::{self, File};
+use std::io::{self, Seek};
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::path::{Path, PathBuf};
+
+use leasefs_schema::RelPath;
+use leasefs_schema::text::{escape_text, quote_path_ascii};
+
+use super::command::file_of;
+use super::{Git, Repository, config};
+use crate::disk::{self, if_present};
+
+const MAX_LISTED_COMMITS: usize = 1000;
+
+/// An object folder's path, in the form that git's lists of alternates take.
+pub(super) fn alternate(folder: &Path) -> OsString {
+    let quoted = quote_path_ascii(folder.as_os_str().as_bytes());
+    OsString::from_vec(if quoted.starts_with('"') { quoted } else { format!("\"{quoted}\"") }.into_bytes())
+}
+
+pub fn is_object_id(text: &str) -> bool {
+    matches!(text.len(), 40 | 64) && text.bytes().all(|digit| digit.is_ascii_hexdigit())
+}
+
+/// A bare repository that borrows the host's objects. It is deleted when it is dropped.
+struct Scratch {
+    folder: PathBuf,
+    git: Git,
+}
+
+impl Scratch {
+    fn new(host: &Repository, parent: &Path) -> io::Result<Self> {
+        let folder = parent.join(disk::random_hex());
+        let git = Git::new(&folder).with_env("GIT_CONFIG_GLOBAL", "/dev/null").with_env("GIT_CONFIG_NOSYSTEM", "1");
+        let scratch = Self { folder, git };
+        for name in ["objects/info", "objects/pack", "refs"] {
+            disk::create_private_folder(&scratch.folder.join(name))?;
+        }
+        let write = |name, bytes: &[u8]| fs::write(scratch.folder.join(name), bytes);
+        write("HEAD", b"ref: refs/heads/none\n")?;
+        write("config", (config::format_section(host.hash_kind()).to_owned() + "[core]\n\tbare = true\n").as_bytes())?;
+        write("objects/info/alternates", alternate(&host.common_dir.join("objects")).as_bytes())?;
+        if_present(fs::read(host.common_dir.join("shallow")))?.map_or(Ok(()), |bytes| write("shallow", &bytes))?;
+        Ok(scratch)
+    }
+
+    fn temporary_file(&self) -> io::Result<File> {
+        disk::private_file().open(self.folder.join(disk::random_hex()))
+    }
+
+    fn take_pack(&self, mut pack: File, strictness: &[&str]) -> io::Result<()> {
+        pack.rewind()?;
+        self.git.run(&[&["index-pack", "--stdin"], strictness].concat(), pack, discard)
+    }
+}
+
+impl Drop for Scratch {
+    fn drop(&mut self) {
+        // What is left is removed with the task.
+        fs::remove_dir_all(&self.folder).ok();
+    }
+}
+
+fn discard(output: &mut dyn io::Read) -> io::Result<()> {
+    io::copy(output, &mut io::sink()).map(drop)
+}
+
+/// Revision arguments for standard input: everything from `tips` that is not in `known`.
+fn range(tips: &[String], known: &[String]) -> Vec<u8> {
+    let excluded = known.iter().map(|id| format!("^{id}\n"));
+    tips.iter().map(|id| format!("{id}\n")).chain(excluded).collect::<String>().into_bytes()
+}
+
+/// A task's objects, as it wrote them.
+pub struct Unverified {
+    host: Repository,
+    scratch: Scratch,
+}
+
+impl Unverified {
+    pub fn new(host: &Repository, parent: &Path) -> io::Result<Self> {
+        Ok(Self { host: host.clone(), scratch: Scratch::new(host, parent)? })
+    }
+
+    /// Takes the file at this path of the task's `objects` folder, if it is an object or a pack.
+    pub fn add(&self, path: &RelPath, write: impl FnOnce(&File) -> io::Result<()>) -> io::Result<()> {
+        match str::from_utf8(path.as_bytes()).ok().and_then(|path| path.split_once('/')) {
+            Some(("pack", name)) if name.ends_with(".pack") && !name.starts_with('.') => {
+                let pack = self.scratch.temporary_file()?;
+                write(&pack)?;
+                self.scratch.take_pack(pack, &[])
+            }
+            Some((head, tail)) if head.len() == 2 && is_object_id(&[head, tail].concat()) => {
+                let folder = self.scratch.folder.join("objects").join(head);
+                disk::create_private_folder(&folder)?;
+                write(&disk::private_file().open(folder.join(tail))?)
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// The short id and subject of each commit that `tips` reach and `known` do not.
+    pub fn describe(&self, tips: &[String], known: &[String], walk: bool) -> io::Result<Vec<String>> {
+        let limit = format!("--max-count={MAX_LISTED_COMMITS}");
+        let mut args =
+            vec!["rev-list", "--ignore-missing", "--no-commit-header", "--format=%h %<(72,trunc)%s", &limit, "--stdin"];
+        args.extend((!walk).then_some("--no-walk"));
+        let output = self.scratch.git.output_from(&args, &range(tips, known))?;
+        Ok(escape_text(&output).lines().map(|line| line.trim_end().to_owned()).collect())
+    }
+
+    /// Checks the commits from `tip` back to those in `known`, which the host has.
+    pub fn verify(self, tip: &str, known: &[String]) -> io::Result<Verified> {
+        let revisions = range(&[tip.to_owned()], known);
+        let scratch = Scratch::new(&self.host, self.scratch.folder.parent().unwrap_or(Path::new("/")))?;
+        let mut pack = scratch.temporary_file()?;
+        let args = ["pack-objects", "--revs", "--stdout", "--quiet"];
+        self.scratch.git.run(&args, file_of(&revisions)?, |output| io::copy(output, &mut pack).map(drop))?;
+        scratch.take_pack(pack.try_clone()?, &["--strict"])?;
+        scratch.git.output_from(&["rev-list", "--objects", "--quiet", "--stdin"], &revisions)?;
+        if scratch.git.answer(&["cat-file", "-t", tip])?.as_deref() != Some("commit") {
+            return Err(io::Error::other("the task's HEAD is not a commit"));
+        }
+        Ok(Verified { host: self.host, scratch, pack, tip: tip.to_owned(), revisions })
+    }
+}
+
+/// One path in one commit.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+pub struct Touched {
+    pub path: RelPath,
+    pub old_mode: u32,
+    pub new_mode: u32,
+    pub new_id: String,
+}
+
+/// Commits whose objects are all present, well formed and rightly named.
+pub struct Verified {
+    host: Repository,
+    scratch: Scratch,
+    pack: File,
+    tip: String,
+    revisions: Vec<u8>,
+}
+
+impl Verified {
+    pub fn tip(&self) -> &str {
+        &self.tip
+    }
+
+    /// What any of the commits changes, against each of its parents; oldest first.
+    pub fn touched(&self) -> io::Result<Vec<Touched>> {
+        let commits =
+            self.scratch.git.output_from(&["rev-list", "--reverse", "--topo-order", "--stdin"], &self.revisions)?;
+        let args = [
+            "diff-tree",
+            "--stdin",
+            "-r",
+            "-m",
+            "-z",
+            "--root",
+            "--raw",
+            "--no-commit-id",
+            "--no-renames",
+            "--ignore-submodules=none",
+        ];
+        let output = self.scratch.git.output_from(&args, &commits)?;
+        let fields: Vec<&[u8]> = output.split(|&byte| byte == 0).collect();
+        let parse = |[header, path]: &[&[u8]; 2]| {
+            let header: Vec<&str> = str::from_utf8(header).ok()?.trim_start_matches(':').split(' ').collect();
+            let mode = |index: usize| u32::from_str_radix(header.get(index)?, 8).ok();
+            Some(Touched {
+                path: RelPath::new(path).ok()?,
+                old_mode: mode(0)?,
+                new_mode: mode(1)?,
+                new_id: header.get(3)?.to_string(),
+            })
+        };
+        fields
+            .as_chunks()
+            .0
+            .iter()
+            .map(|pair| parse(pair).ok_or_else(|| io::Error::other("a commit holds an invalid path")))
+            .collect()
+    }
+
+    pub fn blob(&self, id: &str) -> io::Result<Vec<u8>> {
+        self.scratch.git.output(&["cat-file", "blob", id])
+    }
+
+    pub fn descends_from(&self, commit: &str) -> io::Result<bool> {
+        Ok(self.scratch.git.answer(&["merge-base", "--is-ancestor", commit, &self.tip])?.is_some())
+    }
+
+    /// Gives the host the objects, and moves `branch` to the tip if it is still at `from`.
+    pub fn land(mut self, branch: &str, from: Option<&str>) -> io::Result<()> {
+        let git = self.host.git();
+        self.pack.rewind()?;
+        git.run(&["index-pack", "--stdin"], self.pack.try_clone()?, discard)?;
+        git.output(&["update-ref", "--no-deref", "-m", "leasefs commit", branch, &self.tip, from.unwrap_or("")])
+            .map(drop)
+    }
+}

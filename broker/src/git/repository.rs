@@ -1,0 +1,143 @@
+//! Finds the host's repositories and reads their indexes, without running git.
+
+use std::ffi::OsStr;
+use std::fs;
+use std::io;
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+
+use rustc_hash::FxHashMap;
+
+use super::Git;
+use crate::disk::if_present;
+
+/// Git's own limit on a chain of borrowed object folders.
+const MAX_OBJECT_FOLDERS: usize = 6;
+
+#[derive(Debug, Clone)]
+pub struct Repository {
+    pub work_tree: PathBuf,
+    /// Holds HEAD and the index.
+    pub git_dir: PathBuf,
+    /// Holds the objects and refs; another folder only in a linked worktree.
+    pub common_dir: PathBuf,
+}
+
+/// The top of the work tree that holds `path`.
+pub fn work_tree_of(path: &Path) -> Option<PathBuf> {
+    Repository::enclosing(path).map(|repository| repository.work_tree)
+}
+
+impl Repository {
+    pub fn at(work_tree: &Path) -> Option<Self> {
+        let dot_git = work_tree.join(".git");
+        let git_dir = match fs::metadata(&dot_git).ok()? {
+            metadata if metadata.is_dir() => dot_git.canonicalize().ok()?,
+            _ => follow_pointer(work_tree, &dot_git, "gitdir:")?,
+        };
+        let common_dir = follow_pointer(&git_dir, &git_dir.join("commondir"), "").unwrap_or_else(|| git_dir.clone());
+        let is_repository = git_dir.join("HEAD").is_file() && common_dir.join("objects").is_dir();
+        is_repository.then(|| Self { work_tree: work_tree.into(), git_dir, common_dir })
+    }
+
+    pub fn enclosing(path: &Path) -> Option<Self> {
+        path.ancestors().find_map(Self::at)
+    }
+
+    pub fn git(&self) -> Git {
+        Git::new(&self.git_dir).with_env("GIT_WORK_TREE", &self.work_tree)
+    }
+
+    /// Whether the git folder is this work tree's own, or says that it serves it. An unpacked
+    /// archive could otherwise point its `.git` at any other repository of the user's.
+    pub fn belongs_to_work_tree(&self) -> io::Result<bool> {
+        let dot_git = self.work_tree.join(".git");
+        if self.git_dir != self.common_dir {
+            let back = follow_pointer(&self.git_dir, &self.git_dir.join("gitdir"), "");
+            return Ok(self.git_dir.starts_with(&self.common_dir) && back == Some(dot_git));
+        }
+        if self.git_dir == dot_git {
+            return Ok(true);
+        }
+        let served = Git::new(&self.git_dir).answer(&["config", "--local", "--get", "core.worktree"])?;
+        Ok(served.and_then(|path| self.git_dir.join(path).canonicalize().ok()).as_ref() == Some(&self.work_tree))
+    }
+
+    pub fn hash_kind(&self) -> gix_hash::Kind {
+        let config = fs::read(self.common_dir.join("config")).unwrap_or_default().to_ascii_lowercase();
+        let is_sha256 =
+            |line: &[u8]| line.trim_ascii().starts_with(b"objectformat") && line.trim_ascii().ends_with(b"sha256");
+        if config.split(|&byte| byte == b'\n').any(is_sha256) { gix_hash::Kind::Sha256 } else { gix_hash::Kind::Sha1 }
+    }
+
+    pub fn index_path(&self) -> PathBuf {
+        self.git_dir.join("index")
+    }
+
+    pub fn read_index(&self) -> io::Result<gix_index::File> {
+        gix_index::File::at_or_default(self.index_path(), self.hash_kind(), true, Default::default()).map_err(|error| {
+            io::Error::other(format!("git's index {} is unreadable: {error}", self.index_path().display()))
+        })
+    }
+
+    /// Its own object folder, then those that it borrows from.
+    pub fn object_folders(&self) -> Vec<PathBuf> {
+        let mut folders = vec![self.common_dir.join("objects")];
+        let mut next = 0;
+        while let Some(folder) = folders.get(next).cloned()
+            && folders.len() < MAX_OBJECT_FOLDERS
+        {
+            next += 1;
+            let alternates = fs::read(folder.join("info/alternates")).unwrap_or_default();
+            let paths = alternates.split(|&byte| byte == b'\n').filter(|line| !line.is_empty());
+            folders.extend(paths.filter_map(|path| folder.join(OsStr::from_bytes(path)).canonicalize().ok()));
+        }
+        folders
+    }
+
+    /// The ignore rules that are in no `.gitignore`, the weaker first.
+    pub fn excludes(&self) -> Vec<u8> {
+        let configured = self.git().answer(&["config", "--type=path", "--get", "core.excludesFile"]).ok().flatten();
+        let global =
+            configured.map(|path| self.work_tree.join(path)).or_else(ignore::gitignore::gitconfig_excludes_path);
+        let files = global.into_iter().chain([self.common_dir.join("info/exclude")]);
+        files.filter_map(|file| fs::read(file).ok()).collect::<Vec<_>>().join(&b'\n')
+    }
+}
+
+/// The folder or file that a one-line file names, relative to `base`.
+fn follow_pointer(base: &Path, file: &Path, prefix: &str) -> Option<PathBuf> {
+    let metadata = fs::metadata(file).ok()?;
+    let line = (metadata.is_file() && metadata.len() < 8192).then(|| fs::read(file))?.ok()?;
+    base.join(OsStr::from_bytes(line.strip_prefix(prefix.as_bytes())?.trim_ascii())).canonicalize().ok()
+}
+
+/// Tells one state of an index file from the next.
+type Stamp = Option<(u64, u64, i64, i64)>;
+
+/// Answers what git tracks, from indexes that are read again only when they change.
+#[derive(Default)]
+pub struct Repositories {
+    indexes: FxHashMap<PathBuf, (Stamp, gix_index::File)>,
+}
+
+impl Repositories {
+    /// Whether the nearest repository tracks this host path, or anything under it.
+    pub fn tracks(&mut self, path: &Path) -> io::Result<bool> {
+        let Some(repository) = path.parent().and_then(Repository::enclosing) else { return Ok(false) };
+        let metadata = if_present(fs::metadata(repository.index_path()))?;
+        let stamp = metadata.map(|index| (index.ino(), index.len(), index.ctime(), index.ctime_nsec()));
+        if self.indexes.get(&repository.git_dir).is_none_or(|(known, _)| *known != stamp) {
+            self.indexes.insert(repository.git_dir.clone(), (stamp, repository.read_index()?));
+        }
+        let (_, index) = &self.indexes[&repository.git_dir];
+        let inside = path.strip_prefix(&repository.work_tree).map_err(io::Error::other)?.as_os_str().as_bytes();
+        let first_from = |key: &[u8]| {
+            let position = index.entries().partition_point(|entry| &**entry.path(index) < key);
+            index.entries().get(position).map(|entry| &**entry.path(index))
+        };
+        let under = [inside, b"/"].concat();
+        Ok(first_from(inside) == Some(inside) || first_from(&under).is_some_and(|path| path.starts_with(&under)))
+    }
+}

@@ -1,0 +1,208 @@
+//! Turns a request into the manifest that is signed: folders made absolute and checked, and the
+//! private home and the toolchains added.
+
+use std::fs;
+use std::io;
+use std::path::{Component, Path, PathBuf};
+
+use leasefs_proto::v1::{GrantRequest, Toolchain};
+use leasefs_schema::manifest::{HOME, WORKSPACE};
+use leasefs_schema::pattern::Pattern;
+use leasefs_schema::{Manifest, ManifestFile, Mount};
+
+use crate::disk::create_private_folder;
+use crate::error::{Doing, Error, Result};
+use crate::git::work_tree_of;
+use crate::state::StateFolder;
+use crate::task::Grant;
+
+/// The private home's path when the user has none that will do.
+const SPARE_HOME: &str = "/home/agent";
+/// A sandbox makes these itself.
+const RESERVED: [&str; 3] = ["/proc", "/sys", "/dev/pts"];
+
+pub struct Resolver<'a> {
+    pub request: &'a GrantRequest,
+    pub state: &'a StateFolder,
+}
+
+impl Resolver<'_> {
+    /// The manifest as its author meant it, and whether it is the default one.
+    pub fn authored(&self, earlier: Option<&Grant>) -> Result<(Manifest, bool)> {
+        let manifest = match (&self.request.manifest, earlier) {
+            (Some(file), _) => self.parse(ManifestFile { name: &file.name, text: &file.text })?,
+            (None, None) => return Ok((self.default_manifest()?, true)),
+            (None, Some(earlier)) => return self.continued(earlier),
+        };
+        let earlier_mounts = earlier.iter().flat_map(|earlier| &earlier.claims.manifest.mounts);
+        for old in earlier_mounts.filter(|mount| !mount.is_implicit()) {
+            if !manifest.mounts.iter().any(|new| (&new.name, &new.store) == (&old.name, &old.store)) {
+                return Err(Error::Precondition(format!(
+                    "task {} has work in the mount {} on {}, which this manifest lacks\nKeep that mount, or use another task name.",
+                    self.request.task, old.name, old.store
+                )));
+            }
+        }
+        Ok((manifest, false))
+    }
+
+    fn continued(&self, earlier: &Grant) -> Result<(Manifest, bool)> {
+        let mut manifest = earlier.claims.manifest.clone();
+        manifest.mounts.retain(|mount| !mount.is_implicit());
+        let (name, workspace, directory) = (&earlier.row.name, &manifest.mounts[0].store, &self.request.directory);
+        if earlier.row.default_manifest && !directory.is_empty() && !Path::new(directory).starts_with(workspace) {
+            return Err(Error::Precondition(format!(
+                "task {name} belongs to {workspace}\nRun it from there, or use another task name."
+            )));
+        }
+        Ok((manifest, earlier.row.default_manifest))
+    }
+
+    fn directory(&self) -> Result<&Path> {
+        let directory = Some(Path::new(&self.request.directory)).filter(|directory| directory.is_absolute());
+        directory.ok_or_else(|| Error::Invalid("the request's `directory` must be an absolute path".into()))
+    }
+
+    fn home(&self) -> &Path {
+        let home = Path::new(&self.request.home);
+        if check_mount_point(home).is_ok() { home } else { Path::new(SPARE_HOME) }
+    }
+
+    fn default_manifest(&self) -> Result<Manifest> {
+        let directory = self.directory()?.canonicalize().doing(|| format!("open {}", self.request.directory))?;
+        let home = self.home().canonicalize().unwrap_or_else(|_| self.home().into());
+        let is_too_wide = |folder: &Path| {
+            home.starts_with(folder)
+                || folder == Path::new("/root")
+                || folder == Path::new("/home")
+                || folder.parent() == Some(Path::new("/home")) && is_a_home(folder)
+        };
+        let Some(folder) =
+            work_tree_of(&directory).into_iter().chain([directory.clone()]).find(|folder| !is_too_wide(folder))
+        else {
+            return Err(Error::Invalid(format!(
+                "{} is too much to hand to a task unasked\nRun this in a project's folder, or name a manifest with --manifest.",
+                directory.display()
+            )));
+        };
+        let store = self.check_store(&folder).map_err(Error::Invalid)?;
+        let mut manifest = Manifest::for_folder(store.clone());
+        (manifest.mounts[0].name, manifest.mounts[0].at) = (WORKSPACE.into(), store);
+        Ok(manifest)
+    }
+
+    fn parse(&self, file: ManifestFile) -> Result<Manifest> {
+        let mut manifest = file.parse()?;
+        let mut taken = Vec::new();
+        for (index, mount) in manifest.mounts.iter_mut().enumerate() {
+            let store = self.expand(&mount.store);
+            let store = if store.is_absolute() { store } else { self.directory()?.join(store) };
+            mount.store = self.check_store(&store).map_err(|problem| file.mount_error(index, "store", problem))?;
+            let at = if mount.at.is_empty() {
+                PathBuf::from(&mount.store)
+            } else {
+                self.expand(&mount.at).components().collect()
+            };
+            let clash = || format!("another mount is at {}; give this one another `at`", at.display());
+            let checked = check_mount_point(&at).and_then(|()| if taken.contains(&at) { Err(clash()) } else { Ok(()) });
+            checked.map_err(|problem| file.mount_error(index, "at", problem))?;
+            mount.at = at.to_string_lossy().into_owned();
+            taken.push(at);
+        }
+        Ok(manifest)
+    }
+
+    fn expand(&self, path: &str) -> PathBuf {
+        Path::new(path).strip_prefix("~").map_or_else(|_| path.into(), |rest| self.home().join(rest))
+    }
+
+    fn check_store(&self, folder: &Path) -> Result<String, String> {
+        let shown = folder.display();
+        let real = folder.canonicalize().map_err(|error| format!("the folder {shown} cannot be opened: {error}"))?;
+        if !real.is_dir() {
+            return Err(format!("{shown} is not a folder; name its folder in `store`, and the file in `read`"));
+        }
+        if real.starts_with(self.state.path()) {
+            return Err(format!("{shown} is inside the broker's state folder, which no task may see"));
+        }
+        if real.components().any(|name| name.as_os_str() == ".git") {
+            return Err(format!("{shown} is inside a git folder, which no task may change; use its work tree"));
+        }
+        real.into_os_string().into_string().map_err(|_| format!("the path {shown} is not valid UTF-8; rename it"))
+    }
+
+    /// Adds the mounts that every task gets, and prepares what its home starts with.
+    pub fn add_implicit(&self, manifest: &mut Manifest, task_folder: &Path) -> Result<()> {
+        let toolchains = self.request.toolchains.iter().filter(|_| manifest.toolchains);
+        for toolchain in toolchains.collect::<Vec<_>>() {
+            let mount = self.toolchain_mount(toolchain, &manifest.mounts)?;
+            manifest.mounts.extend(mount);
+        }
+        let home = self.home();
+        if manifest.mounts.iter().any(|mount| Path::new(&mount.at) == home) {
+            return Ok(());
+        }
+        let seed = task_folder.join("home");
+        let prepare = || -> io::Result<()> {
+            create_private_folder(&seed)?;
+            // Mount points made here cost the task no quota.
+            for inside in manifest.mounts.iter().filter_map(|mount| Path::new(&mount.at).strip_prefix(home).ok()) {
+                create_private_folder(&seed.join(inside))?;
+            }
+            if self.request.git_config.is_empty() {
+                Ok(())
+            } else {
+                fs::write(seed.join(".gitconfig"), &self.request.git_config)
+            }
+        };
+        prepare().doing(|| "make the task's home".into())?;
+        let (store, at) = (seed.to_string_lossy().into_owned(), home.to_string_lossy().into_owned());
+        manifest.mounts.push(Mount {
+            name: HOME.into(),
+            store,
+            at,
+            scratch: vec![Pattern::everything()],
+            ..Mount::default()
+        });
+        Ok(())
+    }
+
+    /// `None` for a folder that is missing, or that would give a second way to a mount's files.
+    fn toolchain_mount(&self, toolchain: &Toolchain, mounts: &[Mount]) -> Result<Option<Mount>> {
+        let at: PathBuf = Path::new(&toolchain.folder).components().collect();
+        let Ok(store) = check_mount_point(&at).and_then(|()| self.check_store(&at)) else { return Ok(None) };
+        let overlap = |a: &Path, b: &str| a.starts_with(b) || Path::new(b).starts_with(a);
+        let holds_home = self.home().canonicalize().is_ok_and(|home| home.starts_with(&store));
+        if holds_home || mounts.iter().any(|mount| overlap(&at, &mount.at) || overlap(Path::new(&store), &mount.store))
+        {
+            return Ok(None);
+        }
+        let patterns = |texts: &[String]| {
+            texts.iter().cloned().map(Pattern::try_from).collect::<Result<_, _>>().map_err(Error::Invalid)
+        };
+        Ok(Some(Mount {
+            name: format!("{HOME}{}", &blake3::hash(store.as_bytes()).to_hex()[..12]),
+            store,
+            at: at.to_string_lossy().into_owned(),
+            read: patterns(&toolchain.programs)?,
+            scratch: patterns(&toolchain.caches)?,
+            ..Mount::default()
+        }))
+    }
+}
+
+/// Catches another user's home, as under `sudo`. Containers keep projects right under `/home` too.
+fn is_a_home(folder: &Path) -> bool {
+    let accounts = fs::read_to_string("/etc/passwd").unwrap_or_default();
+    accounts.lines().any(|account| account.split(':').nth(5).is_some_and(|home| Path::new(home) == folder))
+}
+
+fn check_mount_point(at: &Path) -> Result<(), String> {
+    if !at.is_absolute() || at.components().any(|name| name == Component::ParentDir) {
+        Err(format!("`at` must be an absolute path without `..`, not {}", at.display()))
+    } else if RESERVED.iter().any(|reserved| at.starts_with(reserved) || Path::new(reserved).starts_with(at)) {
+        Err(format!("a sandbox needs {} for itself; give the mount another `at`", at.display()))
+    } else {
+        Ok(())
+    }
+}

@@ -1,0 +1,38 @@
+//! The leasefs broker: it holds the stores, decides each file operation, keeps the writes in
+//! overlays, and commits what passes the gate. It prints nothing.
+//!
+//! From the outside in, each layer using only those after it:
+//! `serve` → `api`, `attach` → `broker`, `grant` → `gate` → `task` → `fuse` → `workspace` →
+//! `source` → `git` → `overlay` → `store`.
+//!
+//! Locks are taken in this order: a task's work, the stores being committed to, its workspaces by
+//! mount. The registry, the database, meters and the descriptor cache are held only briefly, and
+//! last. No lock is held while the kernel is told to drop what it has cached.
+
+mod api;
+mod attach;
+mod broker;
+mod config;
+mod database;
+mod descriptors;
+mod disk;
+mod error;
+mod fuse;
+mod gate;
+mod git;
+mod grant;
+mod lease;
+mod outline;
+mod overlay;
+mod quota;
+mod serve;
+mod source;
+mod state;
+mod store;
+mod task;
+mod time;
+mod workspace;
+
+pub use error::Error;
+pub use serve::{Lifetime, serve};
+pub use state::StateFolder;

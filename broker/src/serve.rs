@@ -1,0 +1,155 @@
+//! Runs the broker: one per state folder, until it is stopped or has long been idle.
+
+use std::fs::{self, File, Permissions, TryLockError};
+use std::io;
+use std::os::unix::fs::PermissionsExt;
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
+
+use leasefs_proto::socket;
+use leasefs_proto::v1::broker_server::BrokerServer;
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use tokio::net::{UnixListener, UnixStream};
+use tokio::signal::unix::{SignalKind, signal};
+use tokio::sync::Notify;
+use tokio_stream::StreamExt;
+use tokio_stream::wrappers::UnixListenerStream;
+
+use crate::api::Api;
+use crate::attach;
+use crate::broker::Broker;
+use crate::config::Config;
+use crate::error::{Doing, Error, Result};
+use crate::state::StateFolder;
+
+const MAX_REQUEST_BYTES: usize = 8 << 20;
+const HOUSEKEEPING_INTERVAL: Duration = Duration::from_secs(30);
+/// How long calls that are under way get to finish with their callers still listening.
+const FINISHING_TIME: Duration = Duration::from_secs(10);
+/// How long answers that are under way get to reach their callers.
+const GOODBYE_TIME: Duration = Duration::from_millis(200);
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Lifetime {
+    UntilStopped,
+    /// It waits for a broker that is on its way out, and exits when it has long been idle.
+    OnDemand,
+}
+
+pub fn serve(state: StateFolder, lifetime: Lifetime) -> Result<()> {
+    state.check_is_ours()?;
+    let config = Config::load(&state.config())?;
+    let _lock = lock(&state, lifetime)?;
+    let limit = getrlimit(Resource::Nofile);
+    // The broker also works within the lower limit.
+    setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit }).ok();
+    let broker = Arc::new(Broker::open(state)?);
+    let idle_exit = (lifetime == Lifetime::OnDemand).then_some(config.idle_exit.0);
+    // Dropping the runtime waits for calls that are under way, so a commit is never cut short.
+    let runtime =
+        tokio::runtime::Builder::new_current_thread().enable_all().build().doing(|| "start the broker".into())?;
+    runtime.block_on(listen(&broker, idle_exit)).doing(|| format!("serve {}", broker.state.path().display()))
+}
+
+fn lock(state: &StateFolder, lifetime: Lifetime) -> Result<File> {
+    let action = || "lock the state folder".to_owned();
+    let lock = state.broker_lock().doing(action)?;
+    loop {
+        match lock.try_lock() {
+            Err(TryLockError::WouldBlock)
+                if lifetime == Lifetime::OnDemand && socket::connect(&state.control_socket()).is_err() =>
+            {
+                std::thread::sleep(Duration::from_millis(10));
+            }
+            Err(TryLockError::WouldBlock) => {
+                let path = state.path().display();
+                return Err(Error::Precondition(format!(
+                    "a broker is serving {path} already\n`leasefs stop` ends it."
+                )));
+            }
+            locked => return locked.doing(action).map(|()| lock),
+        }
+    }
+}
+
+fn bind(path: &Path, mode: u32) -> io::Result<UnixListener> {
+    let listener = socket::bind(path)?;
+    fs::set_permissions(path, Permissions::from_mode(mode))?;
+    listener.set_nonblocking(true)?;
+    UnixListener::from_std(listener)
+}
+
+async fn listen(broker: &Arc<Broker>, idle_exit: Option<Duration>) -> io::Result<()> {
+    let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    // A token guards this one, so that it can be lent to a container that runs as another user.
+    let attaches = bind(&broker.state.attach_socket(), 0o666)?;
+    let controls = UnixListenerStream::new(bind(&broker.state.control_socket(), 0o600)?);
+    let (stop, goodbye) = (Arc::new(Notify::new()), Arc::new(Notify::new()));
+    let service = BrokerServer::new(Api { broker: broker.clone(), stop: stop.clone() })
+        .max_decoding_message_size(MAX_REQUEST_BYTES);
+    let controls = controls.filter(|client| client.as_ref().map_or(true, is_own_user));
+    let api = tonic::transport::Server::builder().serve_with_incoming_shutdown(
+        service,
+        controls,
+        goodbye.clone().notified_owned(),
+    );
+    let api = tokio::spawn(api);
+    tracing::info!(state = ?broker.state.path(), pid = std::process::id(), "serving");
+
+    tokio::select! {
+        () = accept_attaches(broker, attaches) => {}
+        () = keep_house(broker, idle_exit) => {}
+        () = stop.notified() => {}
+        _ = terminate.recv() => {}
+        _ = interrupt.recv() => {}
+    }
+    // From here on a command starts a new broker, which waits for this one's lock.
+    for socket in [broker.state.control_socket(), broker.state.attach_socket()] {
+        crate::disk::if_present(fs::remove_file(socket))?;
+    }
+    let ending = broker.clone();
+    tokio::task::spawn_blocking(move || ending.end_all_sessions("the broker was stopped; what the task wrote is kept"))
+        .await?;
+    let deadline = tokio::time::Instant::now() + FINISHING_TIME;
+    while broker.idle_time().is_zero() && tokio::time::Instant::now() < deadline {
+        tokio::time::sleep(Duration::from_millis(2)).await;
+    }
+    goodbye.notify_one();
+    tokio::time::timeout(GOODBYE_TIME, api).await.ok();
+    tracing::info!("stopped");
+    Ok(())
+}
+
+fn is_own_user(client: &UnixStream) -> bool {
+    client.peer_cred().is_ok_and(|peer| peer.uid() == rustix::process::geteuid().as_raw() || peer.uid() == 0)
+}
+
+async fn accept_attaches(broker: &Arc<Broker>, listener: UnixListener) {
+    loop {
+        let accepted = listener.accept().await.and_then(|(client, _)| {
+            let (client, busy) = (client.into_std()?, broker.busy());
+            std::thread::Builder::new().name("keeper".into()).spawn(move || {
+                if let Err(error) = attach::serve_client(&busy, &client) {
+                    tracing::debug!(%error, "a mount ended badly");
+                }
+            })
+        });
+        if let Err(error) = accepted {
+            tracing::warn!(%error, "a mount could not be accepted");
+            tokio::time::sleep(Duration::from_millis(100)).await;
+        }
+    }
+}
+
+/// Returns once the broker has been idle for `idle_exit`.
+async fn keep_house(broker: &Broker, idle_exit: Option<Duration>) {
+    loop {
+        let left = idle_exit.map_or(Duration::MAX, |limit| limit.saturating_sub(broker.idle_time()));
+        if left.is_zero() {
+            return;
+        }
+        tokio::time::sleep(left.min(HOUSEKEEPING_INTERVAL)).await;
+        broker.unload_idle_tasks();
+    }
+}

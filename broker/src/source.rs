@@ -1,0 +1,178 @@
+//! A store as one mount may see it: without what is hidden, and with private git folders.
+
+use std::fs::File;
+use std::io;
+use std::sync::Arc;
+
+use leasefs_schema::{Mount, Name, Operation, Place, Policy, RelPath, Secrecy};
+use rustc_hash::FxHashMap;
+
+use crate::git::{GitFolders, GitSettings, Repositories, Route, Sensitivity};
+use crate::store::{Entry, Folder, Kind};
+
+/// A file with a key's name that is larger than this is hidden unread.
+const MAX_SNIFFED_BYTES: u64 = 4 << 20;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Found {
+    Absent,
+    /// Something is there that the task must not see or replace.
+    Hidden,
+    Visible(Entry),
+}
+
+impl Found {
+    pub fn visible(self) -> Option<Entry> {
+        if let Self::Visible(entry) = self { Some(entry) } else { None }
+    }
+}
+
+/// The store with the rules applied.
+struct Screen {
+    store: Arc<Folder>,
+    policy: Arc<Policy>,
+    pins: FxHashMap<RelPath, blake3::Hash>,
+    repositories: Repositories,
+}
+
+pub struct Source {
+    screen: Screen,
+    pub git: GitFolders,
+}
+
+impl Screen {
+    fn admit(&mut self, path: &RelPath, place: &Place, entry: Entry) -> io::Result<Found> {
+        let folder = entry.kind == Kind::Folder;
+        let is_secret = || -> io::Result<bool> {
+            Ok(match place.secrecy(folder) {
+                Secrecy::Public => false,
+                Secrecy::Secret => true,
+                Secrecy::SecretIfKey if entry.version.size > MAX_SNIFFED_BYTES => true,
+                Secrecy::SecretIfKey => self.store.read_file(path, MAX_SNIFFED_BYTES).map_or(true, |bytes| {
+                    bytes.is_some_and(|bytes| memchr::memmem::find(&bytes, b"PRIVATE KEY").is_some())
+                }),
+            })
+        };
+        let hidden = entry.kind == Kind::Untouchable
+            || place.decide(Operation::Read { folder }).is_err()
+            || (entry.kind != Kind::File && self.pins.contains_key(path))
+            // An index that cannot be read tracks nothing, which hides more.
+            || (is_secret()? && !self.repositories.tracks(&self.store.host_path(path)).unwrap_or(false));
+        Ok(if hidden { Found::Hidden } else { Found::Visible(entry) })
+    }
+
+    /// How sensitive a path in git's history is.
+    fn judge(&mut self, path: &RelPath) -> io::Result<Sensitivity> {
+        let place = self.policy.place(path);
+        if place.decide(Operation::Read { folder: false }).is_err() {
+            return Ok(Sensitivity::Forbidden);
+        }
+        if place.secrecy(false) == Secrecy::Public {
+            return Ok(Sensitivity::Free);
+        }
+        let found = self.store.stat(path)?.map(|entry| self.admit(path, &place, entry)).transpose()?;
+        Ok(if found == Some(Found::Hidden) { Sensitivity::Forbidden } else { Sensitivity::Guarded })
+    }
+}
+
+impl Source {
+    pub fn new(store: Folder, mount: &Mount, git: GitSettings) -> io::Result<Self> {
+        let policy = Arc::new(Policy::new(mount).map_err(io::Error::other)?);
+        let pins = mount.pin.iter().map(|(path, pin)| {
+            Ok((
+                RelPath::new(path.as_bytes()).map_err(io::Error::other)?,
+                blake3::Hash::from_hex(pin.hex()).map_err(io::Error::other)?,
+            ))
+        });
+        let screen = Screen {
+            store: Arc::new(store),
+            policy,
+            pins: pins.collect::<io::Result<_>>()?,
+            repositories: Repositories::default(),
+        };
+        Ok(Self { screen, git: GitFolders::new(git) })
+    }
+
+    pub fn store(&self) -> &Arc<Folder> {
+        &self.screen.store
+    }
+
+    pub fn policy(&self) -> &Arc<Policy> {
+        &self.screen.policy
+    }
+
+    pub fn pin(&self, path: &RelPath) -> Option<blake3::Hash> {
+        self.screen.pins.get(path).copied()
+    }
+
+    pub fn has_pins(&self) -> bool {
+        !self.screen.pins.is_empty()
+    }
+
+    pub fn is_tracked(&mut self, path: &RelPath) -> io::Result<bool> {
+        self.screen.repositories.tracks(&self.screen.store.host_path(path))
+    }
+
+    fn route(&mut self, path: &RelPath, enter: bool) -> io::Result<Route> {
+        let Self { screen, git } = self;
+        git.route(&screen.store.clone(), path, enter, &mut |path| screen.judge(path))
+    }
+
+    /// The real folder and path behind a path that was found visible.
+    pub fn locate(&mut self, path: &RelPath) -> io::Result<Option<(Arc<Folder>, RelPath)>> {
+        Ok(match self.route(path, true)? {
+            Route::Store => Some((self.screen.store.clone(), path.clone())),
+            Route::Inside { folder, path } => Some((folder, path)),
+            Route::GitFolder | Route::Hidden => None,
+        })
+    }
+
+    /// What is at `path`, whose folder is visible.
+    pub fn find(&mut self, path: &RelPath, place: &Place) -> io::Result<Found> {
+        self.examine(path, place, None)
+    }
+
+    /// `listed` is what a listing of the real folder showed there, to save looking again.
+    fn examine(&mut self, path: &RelPath, place: &Place, listed: Option<Entry>) -> io::Result<Found> {
+        let look = |folder: &Folder, path| listed.map_or_else(|| folder.stat(path), |entry| Ok(Some(entry)));
+        if !place.is_git() {
+            let entry = look(&self.screen.store, path)?;
+            return entry.map_or(Ok(Found::Absent), |entry| self.screen.admit(path, place, entry));
+        }
+        let entry = match self.route(path, false)? {
+            Route::Inside { folder, path: inside } => look(&folder, &inside)?,
+            Route::GitFolder => look(&self.screen.store, path)?.map(|entry| Entry {
+                kind: Kind::Folder,
+                mode: 0o755,
+                links: 2,
+                ..entry
+            }),
+            // On a store that ignores letter case, `.GIT` would be the real git folder.
+            Route::Store | Route::Hidden => return Ok(Found::Hidden),
+        };
+        entry.map_or(Ok(Found::Absent), |entry| self.screen.admit(path, place, entry))
+    }
+
+    /// The visible entries of a visible folder.
+    pub fn list(&mut self, path: &RelPath) -> io::Result<Vec<(Name, RelPath, Entry)>> {
+        let Some((folder, real_path)) = self.locate(path)? else { return Ok(Vec::new()) };
+        let place = self.policy().place(path);
+        let mut visible = Vec::new();
+        for (name, entry) in folder.list(&real_path)? {
+            let Ok(path) = path.join(&name) else { continue };
+            let place = self.policy().step(&place, name.as_bytes());
+            if let Found::Visible(entry) = self.examine(&path, &place, Some(entry))? {
+                visible.push((name, path, entry));
+            }
+        }
+        Ok(visible)
+    }
+
+    pub fn open_file(&mut self, path: &RelPath) -> io::Result<Option<(File, Entry)>> {
+        self.locate(path)?.map_or(Ok(None), |(folder, path)| folder.open_file(&path))
+    }
+
+    pub fn read_link(&mut self, path: &RelPath) -> io::Result<Option<Vec<u8>>> {
+        self.locate(path)?.map_or(Ok(None), |(folder, path)| folder.read_link(&path))
+    }
+}

@@ -1,0 +1,232 @@
+//! A task: its grant, its lease, a workspace for each mount, and the sessions attached to those.
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use leasefs_schema::{Claims, Mount, RelPath, TaskName};
+use parking_lot::{Mutex, MutexGuard};
+
+use crate::database::TaskRow;
+use crate::error::{Doing, Error, Result};
+use crate::fuse::Session;
+use crate::git::GitSettings;
+use crate::lease::Lease;
+use crate::overlay::Overlay;
+use crate::quota::Meter;
+use crate::source::Source;
+use crate::state::StateFolder;
+use crate::store::{Folder, Identity};
+use crate::workspace::Workspace;
+
+/// How long a mount's kernel gets to write back or drop what it has cached.
+const KERNEL_TIME: Duration = Duration::from_secs(10);
+
+pub type SharedWorkspace = Arc<Mutex<Workspace>>;
+
+/// A task's row, with the claims of its token once they have verified.
+#[derive(Clone)]
+pub struct Grant {
+    pub row: TaskRow,
+    pub claims: Claims,
+}
+
+pub struct Task {
+    pub id: String,
+    pub name: TaskName,
+    pub folder: PathBuf,
+    pub lease: Arc<Lease>,
+    state: StateFolder,
+    grant: Mutex<Arc<Grant>>,
+    loaded: Mutex<Loaded>,
+    /// By mount. Finished ones are cleared out when the map is next used.
+    sessions: Mutex<BTreeMap<String, Arc<Session>>>,
+}
+
+struct Loaded {
+    meter: Arc<Meter>,
+    /// By mount, each with whether it has served a session.
+    workspaces: BTreeMap<String, (SharedWorkspace, bool)>,
+    discarded: bool,
+}
+
+/// The sole right to load a task's workspaces, attach to them, review them or replace its grant.
+pub struct Work<'a> {
+    pub task: &'a Task,
+    pub grant: Arc<Grant>,
+    loaded: MutexGuard<'a, Loaded>,
+}
+
+impl Task {
+    pub fn new(state: &StateFolder, grant: Grant) -> Self {
+        let meter = Meter::new(grant.claims.manifest.quota);
+        Self {
+            id: grant.row.id.clone(),
+            name: grant.row.name.clone(),
+            folder: state.task(&grant.row.id),
+            lease: Arc::new(Lease::new(grant.claims.expires_ms, grant.row.revoked)),
+            state: state.clone(),
+            grant: Mutex::new(Arc::new(grant)),
+            loaded: Mutex::new(Loaded { meter, workspaces: BTreeMap::new(), discarded: false }),
+            sessions: Mutex::default(),
+        }
+    }
+
+    pub fn grant(&self) -> Arc<Grant> {
+        self.grant.lock().clone()
+    }
+
+    pub fn work(&self) -> Result<Work<'_>> {
+        let loaded = self.loaded.lock();
+        if loaded.discarded {
+            Err(Error::NoTask(self.name.clone()))
+        } else {
+            Ok(Work { task: self, grant: self.grant(), loaded })
+        }
+    }
+
+    fn sessions(&self) -> Vec<(String, Arc<Session>)> {
+        let mut sessions = self.sessions.lock();
+        sessions.retain(|_, session| !session.is_finished());
+        sessions.clone().into_iter().collect()
+    }
+
+    pub fn is_mounted(&self) -> bool {
+        self.sessions().iter().any(|(_, session)| !session.is_leaving())
+    }
+
+    /// Ends every mount. Returns a line for each whose kernel may still hold cached content.
+    pub fn end_sessions(&self, reason: &str) -> Vec<String> {
+        let (sessions, deadline) = (self.sessions(), Instant::now() + KERNEL_TIME);
+        sessions.iter().for_each(|(_, session)| session.end(reason));
+        let stuck = sessions.iter().filter(|(_, session)| !session.wait_until_finished(deadline));
+        stuck
+            .map(|(mount, _)| {
+                format!("the kernel behind mount {mount} did not drop its cache, so what it has read stays readable")
+            })
+            .collect()
+    }
+
+    /// Waits for the sessions that `select` picks to go, unless one of them means to stay.
+    fn wait_for_unmount(&self, select: impl Fn(&str) -> bool) -> Result<()> {
+        let deadline = Instant::now() + KERNEL_TIME;
+        for (_, session) in self.sessions().iter().filter(|(mount, _)| select(mount)) {
+            if !(session.is_leaving() && session.wait_until_finished(deadline)) {
+                let name = &self.name;
+                return Err(Error::Precondition(format!(
+                    "task {name} is mounted already\nEnd that mount first, or use another task name."
+                )));
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Work<'_> {
+    pub fn mounts(&self) -> Vec<Mount> {
+        self.grant.claims.manifest.mounts.clone()
+    }
+
+    /// The meter, with the overlays of all mounts counted.
+    pub fn meter(&mut self) -> Result<Arc<Meter>> {
+        for mount in &self.grant.clone().claims.manifest.mounts {
+            if self.overlay_folder(mount).exists() {
+                self.workspace(mount)?;
+            }
+        }
+        Ok(self.loaded.meter.clone())
+    }
+
+    pub fn overlay_folder(&self, mount: &Mount) -> PathBuf {
+        self.task.folder.join("overlays").join(&mount.name)
+    }
+
+    pub fn workspace(&mut self, mount: &Mount) -> Result<SharedWorkspace> {
+        if let Some((workspace, _)) = self.loaded.workspaces.get(&mount.name) {
+            return Ok(workspace.clone());
+        }
+        let open = || -> std::io::Result<Workspace> {
+            let store = self.open_store(Path::new(&mount.store))?;
+            let root = store.stat(&RelPath::root())?.ok_or(std::io::ErrorKind::NotFound)?;
+            let overlay = Overlay::open(&self.overlay_folder(mount), &root, self.loaded.meter.clone())?;
+            let git = GitSettings {
+                seeds: self.task.folder.join("git").join(&mount.name),
+                histories: self.task.state.histories(),
+                rules: serde_json::to_string(mount)?,
+                trust_history: mount.git_history,
+                owner: (0, 0),
+            };
+            Ok(Workspace::new(overlay, Source::new(store, mount, git)?))
+        };
+        let workspace =
+            Arc::new(Mutex::new(open().doing(|| format!("open {} for task {}", mount.store, self.task.name))?));
+        self.loaded.workspaces.insert(mount.name.clone(), (workspace.clone(), false));
+        Ok(workspace)
+    }
+
+    pub fn open_store(&self, path: &Path) -> std::io::Result<Folder> {
+        Folder::open(path, Identity::of(self.task.state.path())?)
+    }
+
+    /// Makes `session` the one session of a mount, and gives it a workspace with nothing cached.
+    pub fn attach(&mut self, mount: &Mount, session: &Arc<Session>, owner: (u32, u32)) -> Result<SharedWorkspace> {
+        self.task.wait_for_unmount(|name| name == mount.name)?;
+        // The old one stays on the meter until the new one is on it, so the quota never opens up.
+        let used = self.loaded.workspaces.get(&mount.name).is_some_and(|(_, has_served)| *has_served);
+        let old = used.then(|| self.loaded.workspaces.remove(&mount.name)).flatten().map(|(old, _)| old);
+        let mut old = old.as_ref().map(|old| old.lock());
+        let workspace = self.workspace(mount)?;
+        old.iter_mut().for_each(|old| old.overlay.retire());
+        self.meter()?;
+        self.loaded.workspaces.insert(mount.name.clone(), (workspace.clone(), true));
+        workspace.lock().attach(session.inbox.clone(), owner).doing(|| format!("mount {}", mount.store))?;
+        self.task.sessions.lock().insert(mount.name.clone(), session.clone());
+        Ok(workspace)
+    }
+
+    /// Brings in what running processes wrote through mappings, and has stale caches dropped.
+    pub fn flush(&self) -> Result<()> {
+        let deadline = Instant::now() + KERNEL_TIME;
+        let is_reviewed = |name: &str| {
+            self.grant.claims.manifest.mounts.iter().any(|mount| mount.name == name && !mount.is_implicit())
+        };
+        if self
+            .task
+            .sessions()
+            .iter()
+            .filter(|(mount, _)| is_reviewed(mount))
+            .all(|(_, session)| session.flush(deadline))
+        {
+            return Ok(());
+        }
+        let name = &self.task.name;
+        Err(Error::Precondition(format!(
+            "the mount of task {name} does not answer\nEnd it, or run `leasefs revoke {name}`, and try again."
+        )))
+    }
+
+    pub fn wait_until_unmounted(&self) -> Result<()> {
+        self.task.wait_for_unmount(|_| true)
+    }
+
+    /// Call [`Work::wait_until_unmounted`] first.
+    pub fn replace_grant(&mut self, grant: Grant) {
+        self.unload();
+        self.loaded.meter = Meter::new(grant.claims.manifest.quota);
+        self.task.lease.extend_to(grant.claims.expires_ms);
+        self.grant = Arc::new(grant);
+        *self.task.grant.lock() = self.grant.clone();
+    }
+
+    pub fn mark_discarded(&mut self) {
+        self.unload();
+        self.loaded.discarded = true;
+    }
+
+    fn unload(&mut self) {
+        for (workspace, _) in std::mem::take(&mut self.loaded.workspaces).into_values() {
+            workspace.lock().overlay.retire();
+        }
+    }
+}

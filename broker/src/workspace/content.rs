@@ -1,0 +1,215 @@
+//! Reading and writing what is in a file or a link.
+
+use std::fs::File;
+use std::sync::Arc;
+
+use leasefs_schema::RelPath;
+use rustix::io::Errno;
+
+use super::Workspace;
+use crate::error::{FsError, FsResult};
+use crate::outline::{MAX_OUTLINED_BYTES, outline};
+use crate::overlay::{Body, Content, Ino, Record, Seen, Tie};
+use crate::quota::Usage;
+use crate::store::{Entry, Folder, Kind, Version};
+use crate::time::Time;
+
+pub(super) const MAX_FILE_BYTES: u64 = 1 << 44;
+/// No kernel asks for more in one read.
+const MAX_READ_BYTES: u32 = 16 << 20;
+
+/// What `fallocate` asks for.
+#[derive(Debug, Clone, Copy)]
+pub struct Allocation {
+    pub zero: bool,
+    pub extend: bool,
+}
+
+impl Workspace {
+    /// On a mount that decides at open: may this file be opened, and for writing?
+    pub fn open(&mut self, ino: Ino, for_writing: bool) -> FsResult<()> {
+        if for_writing { self.may_modify(ino).map(drop) } else { self.overlay.node(ino).map(drop) }
+    }
+
+    /// Replaces `bytes` with up to `len` bytes of the file, fewer only at its end.
+    pub fn read(&mut self, ino: Ino, offset: u64, len: u32, bytes: &mut Vec<u8>) -> FsResult<()> {
+        if len > MAX_READ_BYTES || offset > MAX_FILE_BYTES {
+            return Err(Errno::INVAL.into());
+        }
+        if self.overlay.node(ino)?.is_own() {
+            self.overlay.reader().read(self.content(ino)?, offset, len.into(), bytes)?;
+        } else {
+            let (file, entry) = self.open_followed(ino)?;
+            let available = entry.version.size.saturating_sub(offset).min(len.into());
+            Folder::read_at(&file, offset, available as usize, bytes)?;
+            self.check_pin_still_holds(ino, &file, &entry)?;
+            if !self.overlay.node(ino)?.served {
+                self.note_served_file(ino, &file, &entry, (bytes.len() as u64 == entry.version.size).then_some(bytes))?;
+            }
+        }
+        Ok(())
+    }
+
+    pub fn read_link(&mut self, ino: Ino) -> FsResult<Vec<u8>> {
+        let node = self.overlay.node(ino)?;
+        match (&node.body, node.tie) {
+            (Body::Symlink(_), Tie::Follows(version)) => {
+                let path = self.store_path(ino)?;
+                let target = self.source.read_link(&path)?.ok_or(Errno::STALE)?;
+                self.note_served(ino, Kind::Symlink, version, || Ok(Some(target.clone().into())))?;
+                Ok(target)
+            }
+            (Body::Symlink(target), _) => Ok(target.to_vec()),
+            _ => Err(Errno::INVAL.into()),
+        }
+    }
+
+    pub fn write(&mut self, ino: Ino, offset: u64, bytes: &[u8]) -> FsResult<()> {
+        let end = checked_end(offset, bytes.len() as u64)?;
+        self.content(ino)?;
+        let allowed = self.may_modify(ino)?;
+        if bytes.is_empty() {
+            return Ok(());
+        }
+        self.copy_up(allowed, ino, u64::MAX)?;
+        self.overlay.defragment(ino)?;
+        let _room = self.overlay.meter().reserve(Usage::bytes(end.saturating_sub(self.content(ino)?.size())))?;
+        let extent = self.overlay.append(bytes)?;
+        self.change(
+            allowed,
+            [Record::Write { ino, at: offset, extent }, Record::Touch { ino, time: Time::now(), modified: true }],
+        )
+    }
+
+    /// Reserving space only charges the quota for it: the overlay has no blocks to set aside.
+    pub fn allocate(&mut self, ino: Ino, offset: u64, len: u64, how: Allocation) -> FsResult<()> {
+        let end = checked_end(offset, len)?;
+        self.content(ino)?;
+        let allowed = self.may_modify(ino)?;
+        self.copy_up(allowed, ino, u64::MAX)?;
+        self.overlay.defragment(ino)?;
+        let size = self.content(ino)?.size();
+        let _room = self.overlay.meter().reserve(Usage::bytes(if how.zero && !how.extend {
+            0
+        } else {
+            end.saturating_sub(size)
+        }))?;
+        let mut records = vec![Record::Touch { ino, time: Time::now(), modified: true }];
+        records.extend(how.zero.then_some(Record::Punch { ino, start: offset, end }));
+        records.extend((how.extend && end > size).then_some(Record::Resize { ino, size: end }));
+        self.change(allowed, records)
+    }
+
+    /// The next offset with data, or with none. A store file counts as all data.
+    pub fn seek(&self, ino: Ino, offset: u64, for_data: bool) -> FsResult<u64> {
+        let (node, content) = (self.overlay.node(ino)?, self.content(ino)?);
+        let found = match (node.is_own(), for_data) {
+            _ if offset >= node.size() => None,
+            (true, true) => content.next_data(offset),
+            (true, false) => Some(content.next_hole(offset)),
+            (false, true) => Some(offset),
+            (false, false) => Some(node.size()),
+        };
+        Ok(found.ok_or(Errno::NXIO)?)
+    }
+
+    fn content(&self, ino: Ino) -> FsResult<&Content> {
+        match &self.overlay.node(ino)?.body {
+            Body::File(content) => Ok(content),
+            Body::Folder { .. } => Err(Errno::ISDIR.into()),
+            _ => Err(Errno::INVAL.into()),
+        }
+    }
+
+    /// Where the store has a node that follows it.
+    pub(super) fn store_path(&self, ino: Ino) -> FsResult<RelPath> {
+        self.overlay.path(ino).or_else(|_| Ok(self.former_paths.get(&ino).ok_or(Errno::STALE)?.clone()))
+    }
+
+    /// Opens the store file behind a node. If the host has changed it, the node is brought up to
+    /// date first, so the result is always something that the task may read.
+    pub(super) fn open_followed(&mut self, ino: Ino) -> FsResult<(Arc<File>, Entry)> {
+        self.content(ino)?;
+        for is_last_try in [false, true] {
+            let node = self.overlay.node(ino)?;
+            let (Tie::Follows(version), link) = (node.tie, node.links.first().cloned()) else { break };
+            let held = self.descriptors.get(ino);
+            let opened = match &held {
+                Some(file) => Some((file.clone(), self.source.store().entry_of(file)?)),
+                None => self.source.open_file(&self.store_path(ino)?)?.map(|(file, entry)| (Arc::new(file), entry)),
+            };
+            let is_current = |entry: &Entry| match link {
+                // A file that the host keeps writing to never holds still.
+                Some(_) => entry.version == version || (is_last_try && entry.version.ino == version.ino),
+                None => entry.version.is_same_file(&version),
+            };
+            if let Some((file, entry)) = opened.filter(|(_, entry)| is_current(entry)) {
+                if held.is_none() || is_last_try {
+                    self.check_pin(ino, &file)?;
+                    self.descriptors.insert(ino, file.clone());
+                }
+                return Ok((file, entry));
+            }
+            let Some((folder, name)) = link else { break };
+            self.refresh(folder, &name)?;
+        }
+        Err(Errno::STALE.into())
+    }
+
+    pub(super) fn pin(&self, ino: Ino) -> Option<blake3::Hash> {
+        self.source.has_pins().then(|| self.source.pin(&self.store_path(ino).ok()?))?
+    }
+
+    fn check_pin(&self, ino: Ino, mut file: &File) -> FsResult<()> {
+        let Some(pin) = self.pin(ino) else { return Ok(()) };
+        std::io::Seek::rewind(&mut file)?;
+        if blake3::Hasher::new().update_reader(file)?.finalize() == pin { Ok(()) } else { Err(FsError::Unpinned) }
+    }
+
+    /// After a read: the bytes are the pinned ones only if the file has not changed since its check.
+    pub(super) fn check_pin_still_holds(&self, ino: Ino, file: &File, checked: &Entry) -> FsResult<()> {
+        if self.pin(ino).is_some() && self.source.store().entry_of(file)?.version != checked.version {
+            return Err(FsError::Unpinned);
+        }
+        Ok(())
+    }
+
+    fn note_served_file(&mut self, ino: Ino, file: &File, entry: &Entry, whole: Option<&Vec<u8>>) -> FsResult<()> {
+        self.note_served(ino, Kind::File, entry.version, || {
+            if whole.is_some() || entry.version.size > MAX_OUTLINED_BYTES {
+                return Ok(whole.map(Into::into));
+            }
+            let mut bytes = Vec::new();
+            Folder::read_at(file, 0, entry.version.size as usize, &mut bytes)?;
+            Ok(Some(bytes.into()))
+        })
+    }
+
+    /// Remembers the first version that the task was served of a path that it could commit.
+    fn note_served<'a>(
+        &mut self,
+        ino: Ino,
+        kind: Kind,
+        version: Version,
+        whole: impl FnOnce() -> FsResult<Option<std::borrow::Cow<'a, [u8]>>>,
+    ) -> FsResult<()> {
+        if let Ok(path) = self.overlay.path(ino)
+            && self.overlay.seen(&path).is_none()
+            && self.source.policy().place(&path).could_be_committed()
+        {
+            let whole = whole()?;
+            let lines = whole.as_deref().filter(|bytes| bytes.len() as u64 <= MAX_OUTLINED_BYTES).and_then(outline);
+            let lines = lines.filter(|lines| self.overlay.may_keep(lines.len() as u64));
+            // Without room for the outline the read still goes ahead; a conflict is then stricter.
+            let outline = lines.and_then(|lines| self.overlay.append(&lines).ok());
+            let seen = Seen { kind, version, hash: whole.map(|bytes| blake3::hash(&bytes).into()), outline };
+            self.overlay.record([Record::Serve { path, seen: seen.into() }])?;
+        }
+        self.overlay.cached_mut(ino)?.served = true;
+        Ok(())
+    }
+}
+
+fn checked_end(offset: u64, len: u64) -> FsResult<u64> {
+    Ok(offset.checked_add(len).filter(|&end| end <= MAX_FILE_BYTES).ok_or(Errno::FBIG)?)
+}

@@ -1,0 +1,225 @@
+//! One mount's filesystem: the overlay over the source, with every operation put to the rules.
+//!
+//! It needs no kernel and trusts no argument. A path shows the overlay's own node if there is one;
+//! else nothing, if the task has displaced the store's entry; else the store's entry. Callers hold
+//! the workspace's one lock for a whole operation.
+
+mod attributes;
+mod content;
+mod copy_up;
+mod host_edits;
+mod lookup;
+mod names;
+mod rename;
+mod settle;
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use leasefs_schema::{Allowed, Name, Operation, RelPath};
+use rustc_hash::{FxHashMap, FxHashSet};
+use rustix::io::Errno;
+
+pub use attributes::{Attributes, Changes, NodeType};
+pub use content::Allocation;
+pub use names::NewNode;
+pub use rename::RenameMode;
+
+use crate::descriptors::Descriptors;
+use crate::error::FsResult;
+use crate::overlay::{Body, Ino, Node, Overlay, ROOT, Record, Tie};
+use crate::source::Source;
+use crate::store::watch::{Inbox, Watch};
+use crate::time::Time;
+
+/// Something that the kernel may have cached, and that no longer holds.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum Stale {
+    Entry {
+        folder: Ino,
+        name: Name,
+    },
+    /// A node's attributes and content.
+    Node(Ino),
+}
+
+pub struct Workspace {
+    pub overlay: Overlay,
+    pub source: Source,
+    /// Open store files, by node.
+    descriptors: Descriptors,
+    /// Where the store has the files that the task unlinked, for whoever still holds one open.
+    former_paths: FxHashMap<Ino, RelPath>,
+    /// Changes from an earlier grant that this one's rules hide.
+    concealed: FxHashSet<(Ino, Name)>,
+    /// The task's own names under which the store has something too.
+    shadowing: FxHashSet<(Ino, Name)>,
+    /// Set while a mount is attached.
+    inbox: Option<Arc<Inbox>>,
+    /// The store folders that were looked into. Those that could not be watched are polled.
+    watches: FxHashMap<Ino, Watch>,
+    polled: FxHashSet<Ino>,
+    stale: Vec<Stale>,
+    /// When a file of the task's last lost its name while the kernel still knew it.
+    last_unlinked: Option<Instant>,
+}
+
+impl Workspace {
+    pub fn new(overlay: Overlay, source: Source) -> Self {
+        Self {
+            overlay,
+            source,
+            descriptors: Descriptors::new(),
+            former_paths: Default::default(),
+            concealed: Default::default(),
+            shadowing: Default::default(),
+            inbox: None,
+            watches: Default::default(),
+            polled: Default::default(),
+            stale: Vec::new(),
+            last_unlinked: None,
+        }
+    }
+
+    /// Prepares a freshly opened workspace for a mount, whose host events go to `inbox`.
+    pub fn attach(&mut self, inbox: Arc<Inbox>, owner: (u32, u32)) -> FsResult<()> {
+        self.inbox = Some(inbox);
+        self.source.git.settings.owner = owner;
+        let restricts_reading = self.source.policy().restricts_reading();
+        for (path, ino) in self.overlay.journaled_under(ROOT, &RelPath::root())? {
+            let Ok(node) = self.overlay.node(ino) else { continue };
+            if node.is_own() && !restricts_reading {
+                continue;
+            }
+            let folder = path.parent().and_then(|parent| self.overlay.find(&parent));
+            let (Some((folder, _)), name) = (folder, Name::new(path.file_name())?) else { continue };
+            if self.may_touch(&path, node, Operation::Read { folder: node.is_folder() }).is_err() {
+                self.concealed.insert((folder, name));
+            } else if node.tie == Tie::Leads && !self.source.policy().place(&path).is_git() {
+                self.refresh(folder, &name)?;
+            }
+        }
+        self.stale.clear();
+        Ok(())
+    }
+
+    /// Lets go of everything that only the mount needed.
+    pub fn detach(&mut self) {
+        self.inbox = None;
+        self.watches.clear();
+        self.descriptors.close_all();
+        for ino in self.known_to_kernel() {
+            self.forget(ino, u64::MAX);
+        }
+        self.overlay.tidy_at_rest();
+    }
+
+    pub fn known_to_kernel(&self) -> Vec<Ino> {
+        self.overlay.nodes().filter(|(ino, node)| node.lookups > 0 || *ino == ROOT).map(|(ino, _)| ino).collect()
+    }
+
+    /// The files whose cached pages could hold writes that have not arrived. Only a mapping makes
+    /// those, and its pages were read or written first.
+    pub fn maybe_mapped(&self) -> Vec<Ino> {
+        let is_cached =
+            |node: &Node| node.lookups > 0 && matches!(node.body, Body::File(_)) && (node.is_own() || node.served);
+        self.overlay.nodes().filter(|(_, node)| is_cached(node)).map(|(ino, _)| ino).collect()
+    }
+
+    /// Whether quota may be about to come free. An unlinked file is charged until the kernel says
+    /// that nobody has it open, and that word can arrive after the caller's next request.
+    pub fn may_be_freeing(&self) -> bool {
+        self.last_unlinked.is_some_and(|when| when.elapsed() < Duration::from_millis(100))
+    }
+
+    pub fn stale(&self) -> &[Stale] {
+        &self.stale
+    }
+
+    pub fn take_stale(&mut self) -> Vec<Stale> {
+        std::mem::take(&mut self.stale)
+    }
+
+    fn mark_stale(&mut self, stale: Stale) {
+        if self.inbox.is_some() && self.stale.last() != Some(&stale) {
+            self.stale.push(stale);
+        }
+    }
+
+    /// Decides `operation` on the node at `path`. What the task made is the task's to use.
+    fn may_touch(&self, path: &RelPath, node: &Node, operation: Operation) -> FsResult<Allowed> {
+        let made = node.is_own() && self.overlay.base(path).is_none();
+        Ok(self.source.policy().place(path).decide(if made { Operation::UseOwn } else { operation })?)
+    }
+
+    /// Decides a change to a node's content or attributes, which shows at each of its names.
+    fn may_modify(&mut self, ino: Ino) -> FsResult<Allowed> {
+        let node = self.overlay.node(ino)?;
+        if let Some(allowed) = node.writable {
+            return Ok(allowed);
+        }
+        let paths = node.links.iter().map(|(folder, name)| Ok(self.overlay.path(*folder)?.join(name)?));
+        let mut paths = paths.collect::<FsResult<Vec<_>>>()?;
+        if ino == ROOT {
+            paths.push(RelPath::root());
+        } else if paths.is_empty() && !node.is_own() {
+            // If it was the host that took the name away, a write here would be lost unnoticed.
+            paths.push(self.former_paths.get(&ino).ok_or(Errno::STALE)?.clone());
+        }
+        let mut allowed = self.source.policy().place(&RelPath::root()).decide(Operation::UseOwn);
+        for path in &paths {
+            allowed = Ok(self.may_touch(path, node, Operation::Modify)?);
+        }
+        Ok(*self.overlay.cached_mut(ino)?.writable.insert(allowed?))
+    }
+
+    /// The one way in which a task changes its overlay.
+    fn change(&mut self, _: Allowed, records: impl AsRef<[Record]> + IntoIterator<Item = Record>) -> FsResult<()> {
+        self.overlay.record(records)
+    }
+
+    /// Records that make `folder` and the folders above it part of the journal.
+    fn lead_to(&self, folder: Ino) -> FsResult<Vec<Record>> {
+        let (mut records, mut next) = (Vec::new(), Some(folder));
+        while let Some(ino) = next
+            && let node = self.overlay.node(ino)?
+            && !node.is_journaled()
+        {
+            next = node.links.first().map(|(folder, _)| *folder);
+            records.extend(node.links.iter().map(|(folder, name)| Record::Link {
+                folder: *folder,
+                name: name.clone(),
+                ino,
+            }));
+            records.push(Record::Put { ino, meta: node.meta, body: node.body.clone(), tie: Tie::Leads });
+        }
+        records.reverse();
+        Ok(records)
+    }
+
+    /// Records for a folder whose entries change, `subfolders` of them being folders gained or lost.
+    fn entries_changed(&self, folder: Ino, subfolders: i32, time: Time) -> FsResult<Vec<Record>> {
+        let mut records = self.lead_to(folder)?;
+        records.push(Record::Touch { ino: folder, time, modified: true });
+        if let Body::Folder { subfolders: count } = self.overlay.node(folder)?.body
+            && subfolders != 0
+        {
+            records.push(Record::CountSubfolders { ino: folder, count: count.saturating_add_signed(subfolders) });
+        }
+        Ok(records)
+    }
+
+    fn release(&mut self, ino: Ino) {
+        let Some(node) = self.overlay.node(ino).ok().filter(|node| node.links.is_empty() && ino != ROOT) else {
+            return;
+        };
+        if node.is_own() && node.lookups > 0 {
+            self.last_unlinked = Some(Instant::now());
+        }
+        self.unwatch(ino);
+        if self.overlay.release(ino) {
+            self.former_paths.remove(&ino);
+            self.descriptors.close(ino);
+        }
+    }
+}

@@ -1,0 +1,141 @@
+//! The command line.
+
+use std::ffi::OsString;
+use std::path::PathBuf;
+
+use clap::{Parser, Subcommand};
+use leasefs_fuse_client::MountArgs;
+use leasefs_schema::TaskName;
+
+const EXAMPLE: &str = "\
+Example:
+  leasefs run --name fix -- sh -c 'sed -i s/foo/bar/ src/*.rs'
+  leasefs diff fix
+  leasefs commit fix
+
+Exit codes: 0 done, 1 error, 2 usage, 3 conflict, 4 approval needed.
+State is kept in $LEASEFS_HOME, by default ~/.local/state/leasefs.";
+
+/// Runs a command on a private view of your project, so that you can review its changes before
+/// they reach your files.
+#[derive(Parser)]
+#[command(name = "leasefs", version, after_help = EXAMPLE)]
+pub struct Args {
+    #[command(subcommand)]
+    pub command: Command,
+}
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Run a command in a sandbox whose changes stay in a task
+    Run(RunArgs),
+    /// List the tasks
+    Ls {
+        #[arg(long)]
+        json: bool,
+    },
+    /// Show a task's state, usage, commits and changes
+    Show {
+        task: TaskName,
+        #[arg(long)]
+        json: bool,
+    },
+    /// Print a task's changes as a patch that `git apply` takes
+    Diff(DiffArgs),
+    /// Apply a task's changes to the host: all of them, or none
+    Commit(CommitArgs),
+    /// Delete a task and its uncommitted work
+    Discard { task: TaskName },
+    /// Make a task, or renew one, and print its token
+    Grant {
+        #[arg(long, value_name = "TASK")]
+        name: TaskName,
+        #[command(flatten)]
+        source: GrantSource,
+    },
+    /// Mount a task for a sandbox of your own, until SIGTERM
+    Mount(MountArgs),
+    /// End a task's access for good, and keep its work
+    Revoke { task: TaskName },
+    /// Run the broker in the foreground
+    Serve {
+        #[arg(long, hide = true)]
+        on_demand: bool,
+    },
+    /// End every mount and the broker; tasks keep their work
+    Stop,
+}
+
+#[derive(clap::Args)]
+pub struct GrantSource {
+    /// The task's rules [default: its earlier ones, or all of the enclosing project]
+    #[arg(long, value_name = "FILE")]
+    pub manifest: Option<PathBuf>,
+    /// Start with that task's scratch and ignored files, such as installed dependencies
+    #[arg(long, value_name = "TASK")]
+    pub from: Option<TaskName>,
+}
+
+#[derive(clap::Args)]
+pub struct RunArgs {
+    /// The task to make, continue or join [default: a new one]
+    #[arg(long, value_name = "TASK")]
+    pub name: Option<TaskName>,
+    #[command(flatten)]
+    pub source: GrantSource,
+    /// Run the task that this token was granted for
+    #[arg(long, value_name = "FILE", conflicts_with_all = ["manifest", "from"])]
+    pub token_file: Option<PathBuf>,
+    /// Commit the changes if the command succeeds
+    #[arg(long)]
+    pub commit: bool,
+    /// Discard the task afterwards; with --commit, only if it was committed
+    #[arg(long)]
+    pub rm: bool,
+    /// Pass a variable into the sandbox
+    #[arg(short, long, value_name = "NAME[=VALUE]")]
+    pub env: Vec<OsString>,
+    #[arg(required = true, trailing_var_arg = true, value_name = "COMMAND")]
+    pub command: Vec<OsString>,
+}
+
+#[derive(clap::Args)]
+pub struct Selected {
+    pub task: TaskName,
+    /// Only these files or folders; naming an ignored one includes it
+    pub paths: Vec<OsString>,
+    /// Take the task's git commits, for the branch leasefs/TASK, in place of its files
+    #[arg(long, conflicts_with = "paths")]
+    pub branch: bool,
+}
+
+#[derive(clap::Args)]
+pub struct DiffArgs {
+    #[command(flatten)]
+    pub selected: Selected,
+    /// Count each file's added and removed lines
+    #[arg(long, conflicts_with_all = ["name_status", "branch"])]
+    pub stat: bool,
+    /// List each path with A, M, D or T
+    #[arg(long)]
+    pub name_status: bool,
+    #[arg(long)]
+    pub json: bool,
+}
+
+#[derive(clap::Args)]
+pub struct CommitArgs {
+    #[command(flatten)]
+    pub selected: Selected,
+    /// A message for the commit's receipt
+    #[arg(short, long, value_name = "MSG")]
+    pub message: Option<String>,
+    /// Commit only if the changes still have this digest
+    #[arg(long, value_parser = clap::builder::NonEmptyStringValueParser::new())]
+    pub digest: Option<String>,
+    /// Approve the held changes
+    #[arg(long)]
+    pub approve: bool,
+    #[arg(long)]
+    pub json: bool,
+}

@@ -1,0 +1,111 @@
+//! What `run` does once its command has ended: sum up, then commit, keep or discard.
+
+use std::io::{self, IsTerminal};
+
+use leasefs_broker::StateFolder;
+use leasefs_proto::v1::get_task_request::By;
+use leasefs_proto::v1::{ChangeSet, CommitRequest};
+
+use super::review::{self, Report};
+use super::tasks;
+use crate::args::RunArgs;
+use crate::client::Client;
+use crate::failure::{RUN_FAILED, Result};
+use crate::output::changes;
+use crate::output::style::{self, Stream, note};
+
+pub struct Finished<'a> {
+    pub task: &'a str,
+    pub is_new: bool,
+    pub code: u8,
+    /// Other commands are still running in the task.
+    pub others_remain: bool,
+}
+
+/// Returns the exit code.
+pub fn conclude(state: &StateFolder, args: &RunArgs, finished: Finished) -> Result<u8> {
+    let Finished { task, code, others_remain, .. } = finished;
+    let mut client = Client::connect(state)?;
+    let may_remove = args.rm && !others_remain;
+    if args.rm && others_remain {
+        note(&format!("Task {task} is kept, since other commands are still running in it.\n"));
+    }
+    if args.commit && code == 0 {
+        review::submit(
+            &mut client,
+            CommitRequest { selection: Some(review::whole(task)), ..Default::default() },
+            Report::Aside,
+        )?;
+        return if may_remove { tasks::discard(&mut client, task) } else { Ok(()) }.map(|()| code);
+    }
+
+    let set = review::changes(&mut client, review::whole(task), false)?;
+    let has_work = !(set.changes.is_empty() && set.left_out.is_empty() && set.unlanded.is_empty());
+    let is_litter = finished.is_new && args.name.is_none() && !others_remain && !has_work;
+    let is_going = (may_remove && !args.commit)
+        || (is_litter && client.task(By::Task(task.into()), true)?.usage.unwrap_or_default().files == 0);
+    if has_work || !set.notes.is_empty() || !is_going {
+        let headline = Stream::Stderr.paint(style::STRONG, &format!("Task {task}: {}", changes::tally(&set)));
+        note(&format!("{headline}\n{}", changes::summary(&set, Stream::Stderr)));
+    }
+    if is_going {
+        if has_work { tasks::discard(&mut client, task)? } else { drop(tasks::discard_quietly(&mut client, task)?) }
+    } else if set.changes.is_empty() {
+    } else if !others_remain
+        && io::stdin().is_terminal()
+        && io::stdout().is_terminal()
+        && leasefs_sandbox::is_foreground(io::stdin())
+    {
+        return ask(state, task, set).map(|failure| failure.filter(|_| code == 0).unwrap_or(code));
+    } else {
+        note(&next_steps(task));
+    }
+    Ok(code)
+}
+
+fn next_steps(task: &str) -> String {
+    Stream::Stderr.paint(
+        style::FAINT,
+        &format!(
+            "Your files are unchanged. Next: leasefs diff {task} | leasefs commit {task} | leasefs discard {task}\n"
+        ),
+    )
+}
+
+/// Returns the exit code of a commit that failed.
+fn ask(state: &StateFolder, task: &str, mut shown: ChangeSet) -> Result<Option<u8>> {
+    loop {
+        // What was typed, or what the command made the terminal send, is no answer to this.
+        rustix::termios::tcflush(io::stdin(), rustix::termios::QueueSelector::IFlush).map_err(io::Error::from)?;
+        let is_held = shown.changes.iter().any(|change| !change.held.is_empty());
+        let commit = if is_held { "approve (commits the held changes too)" } else { "[c]ommit" };
+        note(&Stream::Stderr.paint(style::STRONG, &format!("[r]eview, {commit}, [k]eep, or discard? [k] ")));
+        let mut answer = String::new();
+        io::stdin().read_line(&mut answer)?;
+        // The broker may have gone idle and left while the question stood.
+        let mut client = Client::connect(state)?;
+        match (answer.trim().to_lowercase().as_str(), is_held) {
+            ("r" | "review", _) => {
+                shown = review::print_patch(&mut client, review::whole(task))?;
+                note(&changes::beside_patch(&shown, Stream::Stderr));
+            }
+            ("c" | "commit", false) | ("approve", true) => {
+                let request = CommitRequest {
+                    selection: Some(review::whole(task)),
+                    digest: shown.digest,
+                    approve: is_held,
+                    ..Default::default()
+                };
+                return Ok(review::submit(&mut client, request, Report::Aside)
+                    .err()
+                    .map(|failure| failure.report(RUN_FAILED)));
+            }
+            ("discard", _) => return tasks::discard(&mut client, task).map(|()| None),
+            ("" | "k" | "keep", _) => {
+                note(&next_steps(task));
+                return Ok(None);
+            }
+            _ => note("Type one of those; `discard` and `approve` need the whole word.\n"),
+        }
+    }
+}

@@ -1,0 +1,31 @@
+//! One module for each group of commands.
+
+mod aftermath;
+mod broker;
+mod review;
+mod run;
+mod tasks;
+
+use crate::args::Command;
+use crate::client::{Client, connect_or_start, state_folder};
+use crate::failure::Result;
+
+/// Returns the exit code.
+pub fn dispatch(command: Command) -> Result<u8> {
+    let state = state_folder()?;
+    let client = || Client::connect(&state);
+    match command {
+        Command::Run(args) => return run::run(&state, args),
+        Command::Ls { json } => tasks::list(&mut client()?, json),
+        Command::Show { task, json } => tasks::show(&mut client()?, task.as_str(), json),
+        Command::Diff(args) => review::diff(&mut client()?, &args),
+        Command::Commit(args) => review::commit(&mut client()?, args),
+        Command::Discard { task } => tasks::discard(&mut client()?, task.as_str()),
+        Command::Grant { name, source } => tasks::print_token(&mut client()?, &name, &source),
+        Command::Mount(args) => connect_or_start(&state).and_then(|_| Ok(args.run(&state.attach_socket())?)),
+        Command::Revoke { task } => tasks::revoke(&mut client()?, task.as_str()),
+        Command::Serve { on_demand } => broker::serve(state, on_demand),
+        Command::Stop => broker::stop(&state),
+    }
+    .map(|()| 0)
+}

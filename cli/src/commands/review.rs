@@ -1,0 +1,140 @@
+//! `diff` and `commit`.
+
+use std::io::{self, IsTerminal, Write};
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
+
+use leasefs_proto::v1::diff_response::Part;
+use leasefs_proto::v1::get_task_request::By;
+use leasefs_proto::v1::{ChangeSet, CommitOutcome, CommitRequest, DiffRequest, GetChangesRequest, Selection};
+
+use crate::args::{CommitArgs, DiffArgs, Selected};
+use crate::client::Client;
+use crate::failure::{APPROVAL_NEEDED, CONFLICT, Failure, Result};
+use crate::output::patch::Painter;
+use crate::output::style::{self, Stream, note, print};
+use crate::output::{changes, json};
+
+pub fn whole(task: &str) -> Selection {
+    Selection { task: task.into(), ..Selection::default() }
+}
+
+/// As with git, paths are relative to the current folder if that is inside the task's files.
+fn selection(client: &mut Client, selected: &Selected) -> Result<Selection> {
+    let mut selection = Selection { branch: selected.branch, ..whole(selected.task.as_str()) };
+    if selected.paths.is_empty() {
+        return Ok(selection);
+    }
+    let mounts = client.task(By::Task(selection.task.clone()), false)?.task.unwrap_or_default().mounts;
+    let here = std::env::current_dir()
+        .ok()
+        .filter(|here| mounts.iter().any(|mount| !mount.implicit && here.starts_with(&mount.store)));
+    for path in &selected.paths {
+        if path.is_empty() {
+            return Err(Failure::new(
+                "an empty path selects nothing\nName a file or folder, or `.` for all of this one.",
+            ));
+        }
+        let names_mount = mounts.iter().any(|mount| path.as_bytes().starts_with(format!("{}:", mount.name).as_bytes()));
+        selection.paths.push(
+            here.as_ref().filter(|_| !names_mount).map_or(path.clone(), |here| here.join(path).into()).into_vec(),
+        );
+    }
+    Ok(selection)
+}
+
+pub fn changes(client: &mut Client, selection: Selection, count_lines: bool) -> Result<ChangeSet> {
+    client.call(async |broker| broker.get_changes(GetChangesRequest { selection: Some(selection), count_lines }).await)
+}
+
+pub fn diff(client: &mut Client, args: &DiffArgs) -> Result<()> {
+    let selection = selection(client, &args.selected)?;
+    let set = if args.json {
+        return Ok(json::print(&json::change_set(&changes(client, selection, args.stat)?))?);
+    } else if args.stat || args.name_status || selection.branch {
+        let set = changes(client, selection, args.stat)?;
+        print(&if args.stat { changes::stat(&set) } else { changes::name_status(&set) })?;
+        set
+    } else {
+        print_patch(client, selection)?
+    };
+    note(&changes::beside_patch(&set, Stream::Stderr));
+    if !set.changes.is_empty() {
+        note(&Stream::Stderr.paint(style::FAINT, &format!("digest {}\n", set.digest)));
+    }
+    Ok(())
+}
+
+/// Returns the change set that the patch showed.
+pub fn print_patch(client: &mut Client, selection: Selection) -> Result<ChangeSet> {
+    let mut painter = io::stdout().is_terminal().then(Painter::default);
+    let request = DiffRequest { selection: Some(selection), omit_binary: painter.is_some() };
+    let mut parts = client.call(async |broker| broker.diff(request).await)?;
+    loop {
+        match (client.next(&mut parts)?.and_then(|response| response.part), &mut painter) {
+            (Some(Part::Patch(chunk)), Some(painter)) => print(&painter.paint(&chunk))?,
+            (Some(Part::Patch(chunk)), None) => io::stdout().write_all(&chunk)?,
+            (Some(Part::Changes(set)), _) => return Ok(io::stdout().flush().map(|()| set)?),
+            (None, _) => return Err(Failure::new("the patch was cut short\nRun the command again.")),
+        }
+    }
+}
+
+pub fn commit(client: &mut Client, args: CommitArgs) -> Result<()> {
+    let request = CommitRequest {
+        selection: Some(selection(client, &args.selected)?),
+        message: args.message.unwrap_or_default(),
+        digest: args.digest.unwrap_or_default(),
+        approve: args.approve,
+    };
+    submit(client, request, if args.json { Report::Json } else { Report::Result })
+}
+
+#[derive(PartialEq, Eq)]
+pub enum Report {
+    Result,
+    Json,
+    /// On stderr, since stdout belongs to a command that has run.
+    Aside,
+}
+
+pub fn submit(client: &mut Client, request: CommitRequest, report: Report) -> Result<()> {
+    let Selection { task, paths, branch } = request.selection.clone().unwrap_or_default();
+    let response = client.call(async |broker| broker.commit(request).await)?;
+    let set = response.changes.clone().unwrap_or_default();
+    let headline = match response.outcome() {
+        CommitOutcome::Committed => Some(format!("Committed {} from task {task}.\n", changes::tally(&set))),
+        CommitOutcome::NothingToCommit => Some(format!("Nothing to commit in task {task}.\n")),
+        _ => None,
+    };
+    match (report, &headline) {
+        (Report::Json, _) => json::print(&json::commit(&response))?,
+        (Report::Result, Some(headline)) => print(&(headline.clone() + &changes::summary(&set, Stream::Stdout)))?,
+        (_, headline) => note(&(headline.clone().unwrap_or_default() + &changes::summary(&set, Stream::Stderr))),
+    }
+    let (reason, digest) = (&response.reason, &set.digest);
+    let same = if branch {
+        " --branch"
+    } else if paths.is_empty() {
+        ""
+    } else {
+        " PATH..."
+    };
+    match response.outcome() {
+        _ if headline.is_some() => Ok(()),
+        CommitOutcome::ApprovalNeeded => Err(Failure::with_code(
+            format!(
+                "nothing was committed: {reason}\nReview with `leasefs diff {task}{same}`, then approve exactly that:\n  \
+                 leasefs commit {task}{same} --approve --digest {digest}"
+            ),
+            APPROVAL_NEEDED,
+        )),
+        _ if branch => Err(Failure::with_code(format!("nothing was committed: {reason}"), CONFLICT)),
+        _ => Err(Failure::with_code(
+            format!(
+                "nothing was committed: {reason}\nThe task's work is kept. Commit the other paths with `leasefs commit {task} PATH...`, \
+                 and merge the rest with `leasefs diff {task} PATH... | git apply --3way`."
+            ),
+            CONFLICT,
+        )),
+    }
+}

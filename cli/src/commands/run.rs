@@ -1,0 +1,119 @@
+//! `run`: gets into a task's sandbox, and runs one command there.
+
+use std::ffi::OsStr;
+use std::path::{Path, PathBuf};
+
+use leasefs_broker::StateFolder;
+use leasefs_proto::v1::Task;
+use leasefs_proto::v1::get_task_request::By;
+use leasefs_sandbox::{Ending, Job, MountPoint, Sandbox, Spec};
+use leasefs_schema::manifest::HOME;
+
+use super::aftermath::{self, Finished};
+use super::tasks;
+use crate::args::RunArgs;
+use crate::client::Client;
+use crate::environment;
+use crate::failure::{Failure, Result};
+
+pub fn run(state: &StateFolder, args: RunArgs) -> Result<u8> {
+    state.check_is_ours()?;
+    let (sandbox, task, is_new) = enter(state, &args)?;
+    let directory = working_directory(&task);
+    let (user, home) = (environment::user_name(), home_of(&task));
+    let fixed: [(_, &OsStr); 5] = [
+        ("HOME", home.as_ref()),
+        ("USER", user.as_ref()),
+        ("LOGNAME", user.as_ref()),
+        ("PWD", directory.as_ref()),
+        ("LEASEFS_TASK", task.name.as_ref()),
+    ];
+    let job = Job {
+        command: args.command.clone(),
+        environment: environment::for_command(&fixed, &args.env),
+        directory: directory.into(),
+    };
+    match sandbox.run(job)? {
+        Ending::Exited { code, others_remain } => {
+            aftermath::conclude(state, &args, Finished { task: &task.name, is_new, code, others_remain })
+        }
+        Ending::NotStarted { code, reason } => {
+            if is_new && (args.name.is_none() || args.rm) {
+                tasks::discard_quietly(&mut Client::connect(state)?, &task.name)?;
+            }
+            Err(Failure::with_code(reason, code))
+        }
+        Ending::Cut { reason } => Err(Failure::new(format!("the command in task {} was ended: {reason}", task.name))),
+    }
+}
+
+/// Joins the task's sandbox if it is live, else starts one. Also says whether the task is new.
+fn enter(state: &StateFolder, args: &RunArgs) -> Result<(Sandbox, Task, bool)> {
+    let mut client = Client::connect(state)?;
+    let token = args.token_file.as_deref().map(leasefs_fuse_client::read_token).transpose()?;
+    let granted =
+        token.clone().map(|token| client.task(By::Token(token), false)).transpose()?.and_then(|response| response.task);
+    let name = granted.as_ref().map(|task| task.name.clone()).or(args.name.as_ref().map(ToString::to_string));
+    if let Some((asked, name)) = args.name.as_ref().zip(name.as_ref()).filter(|(asked, name)| asked.as_str() != *name) {
+        return Err(Failure::new(format!("the token is for task {name}, not {asked}\nLeave --name out.")));
+    }
+
+    // Of two runs that start together, one launches and the other joins.
+    let turn = name.as_ref().map(|name| state.sandbox_turn(name)).transpose()?;
+    if let Some(name) = &name
+        && let Some(sandbox) = Sandbox::join(&state.sandbox_door(name)?)
+    {
+        if args.source.manifest.is_some() || args.source.from.is_some() {
+            return Err(Failure::new(format!(
+                "task {name} is running under the rules that it started with\nLeave --manifest and --from out to join it."
+            )));
+        }
+        return Ok((sandbox, client.task(By::Task(name.clone()), false)?.task.unwrap_or_default(), false));
+    }
+    let (task, token, is_new) = match granted.zip(token) {
+        Some((task, token)) => (task, token, false),
+        None => tasks::grant(&mut client, args.name.as_ref(), &args.source)
+            .map(|grant| (grant.task.unwrap_or_default(), grant.token, grant.created))?,
+    };
+    let launched = Sandbox::launch(&spec(state, &task, token), &state.sandbox_door(&task.name)?);
+    drop(turn);
+    if launched.is_err() && is_new {
+        tasks::discard_quietly(&mut client, &task.name).ok();
+    }
+    Ok((launched?, task, is_new))
+}
+
+fn spec(state: &StateFolder, task: &Task, token: String) -> Spec {
+    let stores = task.mounts.iter().filter(|mount| !mount.implicit).map(|mount| PathBuf::from(&mount.store));
+    let real_home = environment::home().and_then(|home| home.canonicalize().ok());
+    Spec {
+        attach_socket: state.attach_socket(),
+        token,
+        mounts: task
+            .mounts
+            .iter()
+            .map(|mount| MountPoint { name: mount.name.clone(), at: mount.at.clone().into() })
+            .collect(),
+        masked: stores.chain(real_home).chain([state.path().into()]).collect(),
+        user_name: environment::user_name(),
+        home: home_of(task),
+    }
+}
+
+/// A manifest that mounts something at the home folder's path leaves no room for a private one.
+fn home_of(task: &Task) -> PathBuf {
+    task.mounts
+        .iter()
+        .find(|mount| mount.name == HOME)
+        .map(|mount| mount.at.clone().into())
+        .or_else(environment::home)
+        .unwrap_or("/".into())
+}
+
+/// The current folder if the task has it, else the workspace's root.
+fn working_directory(task: &Task) -> PathBuf {
+    let here = std::env::current_dir().unwrap_or_default();
+    let mounts = || task.mounts.iter().filter(|mount| !mount.implicit);
+    let inside = mounts().find_map(|mount| Some(Path::new(&mount.at).join(here.strip_prefix(&mount.store).ok()?)));
+    inside.or_else(|| mounts().next().map(|mount| mount.at.clone().into())).unwrap_or("/".into()).components().collect()
+}

@@ -1,0 +1,96 @@
+//! `grant`, `ls`, `show`, `revoke` and `discard`.
+
+use std::fs::File;
+use std::io::Read;
+use std::path::Path;
+
+use leasefs_proto::v1::get_task_request::By;
+use leasefs_proto::v1::{DiscardRequest, GrantRequest, GrantResponse, ListTasksRequest, ManifestFile, RevokeRequest};
+use leasefs_schema::text::escape_text;
+use leasefs_schema::{MAX_MANIFEST_BYTES, TaskName};
+
+use super::review;
+use crate::args::GrantSource;
+use crate::client::Client;
+use crate::failure::{Failure, Result};
+use crate::output::style::{Stream, note, print};
+use crate::output::{changes, json, tasks};
+use crate::{environment, toolchains};
+
+pub fn grant(client: &mut Client, name: Option<&TaskName>, source: &GrantSource) -> Result<GrantResponse> {
+    let directory =
+        std::env::current_dir().map_err(|error| Failure::new(format!("cannot find the current folder: {error}")))?;
+    let not_text = |path: std::ffi::OsString| {
+        Failure::new(format!("the path {} is not valid UTF-8\nRun this from its parent.", path.display()))
+    };
+    let home = environment::home();
+    let request = GrantRequest {
+        task: name.map(TaskName::to_string).unwrap_or_default(),
+        manifest: source.manifest.as_deref().map(read_manifest).transpose()?,
+        directory: directory.into_os_string().into_string().map_err(not_text)?,
+        git_config: environment::git_identity(),
+        toolchains: home.as_deref().map(toolchains::find).unwrap_or_default(),
+        home: home.and_then(|home| home.into_os_string().into_string().ok()).unwrap_or_default(),
+        from_task: source.from.as_ref().map(TaskName::to_string).unwrap_or_default(),
+    };
+    client.call(async |broker| broker.grant(request).await)
+}
+
+fn read_manifest(path: &Path) -> Result<ManifestFile> {
+    let name = path.display().to_string();
+    let mut bytes = Vec::new();
+    let read = File::open(path).and_then(|file| file.take(MAX_MANIFEST_BYTES as u64 + 1).read_to_end(&mut bytes));
+    read.map_err(|error| Failure::new(format!("cannot read the manifest {name}: {error}")))?;
+    let text = String::from_utf8(bytes)
+        .map_err(|_| Failure::new(format!("the manifest {name} is not UTF-8 text\nSave it as UTF-8.")))?;
+    Ok(ManifestFile { name, text })
+}
+
+pub fn print_token(client: &mut Client, name: &TaskName, source: &GrantSource) -> Result<()> {
+    Ok(print(&format!("{}\n", grant(client, Some(name), source)?.token))?)
+}
+
+pub fn list(client: &mut Client, as_json: bool) -> Result<()> {
+    let all = client.call(async |broker| broker.list_tasks(ListTasksRequest {}).await)?.tasks;
+    match (as_json, all.is_empty()) {
+        (true, _) => json::print(&all.iter().map(json::task).collect())?,
+        (false, true) => note("No tasks. Start one with `leasefs run --name NAME -- COMMAND`.\n"),
+        (false, false) => print(&tasks::table(&all))?,
+    }
+    Ok(())
+}
+
+pub fn show(client: &mut Client, task: &str, as_json: bool) -> Result<()> {
+    let response = client.task(By::Task(task.into()), true)?;
+    let set = review::changes(client, review::whole(task), false)?;
+    if as_json {
+        return Ok(json::print(&json::details(&response, &set))?);
+    }
+    let digest = if set.changes.is_empty() { String::new() } else { set.digest.clone() };
+    let details = tasks::details(&response, [("digest", digest), ("pending", changes::tally(&set))]);
+    Ok(print(&(details + &changes::summary(&set, Stream::Stdout)))?)
+}
+
+pub fn revoke(client: &mut Client, task: &str) -> Result<()> {
+    let unstopped = client.call(async |broker| broker.revoke(RevokeRequest { task: task.into() }).await)?.unstopped;
+    if !unstopped.is_empty() {
+        return Err(Failure::new(format!(
+            "task {task} is revoked, but {}\nEnd that sandbox.",
+            unstopped.join(", and ")
+        )));
+    }
+    note(&format!("Revoked task {task}. Its work is kept: `leasefs diff {task}` shows it.\n"));
+    Ok(())
+}
+
+pub fn discard(client: &mut Client, task: &str) -> Result<()> {
+    let unlanded = discard_quietly(client, task)?;
+    note(&format!("Discarded task {task}.\n"));
+    unlanded.iter().for_each(|line| note(&format!("  never landed: {}\n", escape_text(line.as_bytes()))));
+    Ok(())
+}
+
+/// Returns the git commits and stashes that went with the task.
+pub fn discard_quietly(client: &mut Client, task: &str) -> Result<Vec<String>> {
+    Ok(client.call(async |broker| broker.discard(DiscardRequest { task: task.into() }).await)?.unlanded)
+}

@@ -1,0 +1,95 @@
+//! Tasks as lines of text.
+
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
+
+use bytesize::ByteSize;
+use leasefs_proto::v1::{GetTaskResponse, Task, TaskState};
+use leasefs_schema::text::escape_text;
+
+use super::style::{self, Stream};
+
+pub fn state(task: &Task) -> &'static str {
+    match task.state() {
+        TaskState::Active => "active",
+        TaskState::Expired => "expired",
+        TaskState::Revoked => "revoked",
+        TaskState::Unspecified => "unknown",
+    }
+}
+
+pub fn timestamp(ms: u64) -> String {
+    humantime::format_rfc3339_seconds(UNIX_EPOCH + Duration::from_millis(ms)).to_string()
+}
+
+/// "5m ago" or "in 23h".
+fn relative(ms: u64) -> String {
+    let rough = |span: Duration| match span.as_secs() {
+        seconds @ ..120 => format!("{seconds}s"),
+        seconds @ ..7200 => format!("{}m", seconds / 60),
+        seconds @ ..172_800 => format!("{}h", seconds / 3600),
+        seconds => format!("{}d", seconds / 86_400),
+    };
+    match SystemTime::now().duration_since(UNIX_EPOCH + Duration::from_millis(ms)) {
+        Ok(past) => format!("{} ago", rough(past)),
+        Err(future) => format!("in {}", rough(future.duration())),
+    }
+}
+
+fn one_line(text: &str) -> String {
+    escape_text(text.as_bytes()).replace('\n', "\\n").replace('\t', "\\t")
+}
+
+fn activity(task: &Task) -> &'static str {
+    if task.mounted { "mounted" } else { state(task) }
+}
+
+pub fn table(tasks: &[Task]) -> String {
+    let row = |task: &Task| {
+        let workspace = task.mounts.first().map_or("", |mount| &mount.store);
+        [
+            task.name.clone(),
+            activity(task).into(),
+            relative(task.created_ms),
+            relative(task.expires_ms),
+            one_line(workspace),
+            one_line(&task.intent),
+        ]
+    };
+    let mut rows = vec![["TASK", "STATE", "CREATED", "EXPIRES", "WORKSPACE", "INTENT"].map(String::from)];
+    rows.extend(tasks.iter().map(row));
+    let widths: [usize; 6] =
+        std::array::from_fn(|column| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0));
+    let line = |(index, row): (usize, &[String; 6])| {
+        let cells: String = row.iter().zip(widths).map(|(cell, width)| format!("{cell:width$}  ")).collect();
+        (if index == 0 { Stream::Stdout.paint(style::STRONG, cells.trim_end()) } else { cells.trim_end().into() })
+            + "\n"
+    };
+    rows.iter().enumerate().map(line).collect()
+}
+
+pub fn details(response: &GetTaskResponse, changes: [(&str, String); 2]) -> String {
+    let (task, usage) = (response.task.clone().unwrap_or_default(), response.usage.unwrap_or_default());
+    let mut fields = vec![
+        ("task", task.name.clone()),
+        ("state", activity(&task).into()),
+        ("agent", task.agent.clone()),
+        ("intent", task.intent.clone()),
+        ("expires", format!("{} ({})", timestamp(task.expires_ms), relative(task.expires_ms))),
+    ];
+    for mount in task.mounts.iter().filter(|mount| !mount.implicit) {
+        let at = if mount.at == mount.store { String::new() } else { format!(" at {}", mount.at) };
+        fields.push(("mount", format!("{}: {}{at}", mount.name, mount.store)));
+    }
+    let (bytes, max_bytes) = (ByteSize(usage.bytes), ByteSize(usage.max_bytes));
+    fields.push(("usage", format!("{bytes} of {max_bytes}, {} of {} files", usage.files, usage.max_files)));
+    for receipt in &response.receipts {
+        fields.push((
+            "commit",
+            format!("{} {:.12} {}", timestamp(receipt.committed_ms), receipt.digest, receipt.message),
+        ));
+    }
+    let line = |(name, value): (&str, String)| {
+        format!("{} {}\n", Stream::Stdout.paint(style::STRONG, &format!("{name:8}")), one_line(value.trim_end()))
+    };
+    fields.into_iter().chain(changes).filter(|(_, value)| !value.is_empty()).map(line).collect()
+}

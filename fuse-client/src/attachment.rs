@@ -1,0 +1,66 @@
+//! One mount's connection to the broker's attach socket.
+
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::os::unix::net::UnixStream;
+use std::path::{Path, PathBuf};
+
+use leasefs_proto::socket;
+use leasefs_proto::v1::attach_event::Event;
+use leasefs_proto::v1::{AttachEvent, AttachRequest};
+use prost::Message;
+
+use crate::{Device, MountError};
+
+/// Who the mount's files appear to belong to.
+#[derive(Debug, Clone, Copy)]
+pub struct Owner {
+    pub uid: u32,
+    pub gid: u32,
+}
+
+/// The broker serves the mount for as long as this is open. It turns readable when the mount ends.
+pub struct Attachment(UnixStream);
+
+impl Attachment {
+    /// Shows the token. The answer is read by [`Attachment::accepted`], so requests can overlap.
+    pub fn request(attach_socket: &Path, token: &str, mount: &str, owner: Owner) -> Result<Self, MountError> {
+        let socket = socket::connect(attach_socket)?;
+        let request = AttachRequest { token: token.into(), mount: mount.into(), uid: owner.uid, gid: owner.gid };
+        socket::send(&socket, &request.encode_to_vec(), &[])?;
+        Ok(Self(socket))
+    }
+
+    /// Returns the host folder behind the mount.
+    pub fn accepted(&self) -> Result<PathBuf, MountError> {
+        let Some(frame) = socket::receive(&self.0)? else {
+            return Err(MountError::Ended("the broker is gone; what the task wrote is kept".into()));
+        };
+        match AttachEvent::decode(frame.payload.as_slice()).map_err(io::Error::from)?.event {
+            Some(Event::Accepted(accepted)) => Ok(accepted.store.into()),
+            Some(Event::Ended(reason)) => Err(MountError::Ended(reason)),
+            Some(Event::Unmounted(_)) => Err(MountError::Unmounted),
+            None => Err(io::Error::from(io::ErrorKind::InvalidData).into()),
+        }
+    }
+
+    /// Passes the mounted device on and closes this copy, so the mount cannot outlive the broker.
+    pub fn hand_over(&self, device: Device) -> Result<(), MountError> {
+        Ok(socket::send(&self.0, &[], &[device.as_fd()])?)
+    }
+
+    /// Waits for the mount to end, and says why it did.
+    pub fn ended(&self) -> MountError {
+        loop {
+            if let Err(reason) = self.accepted() {
+                return reason;
+            }
+        }
+    }
+}
+
+impl AsFd for Attachment {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}

@@ -1,0 +1,14 @@
+//! The sandbox's side of a mount: mounts FUSE and hands the connection to the broker.
+//!
+//! It holds no policy and sees no file operation; those go from the kernel to the broker.
+
+mod attachment;
+mod device;
+mod error;
+mod foreground;
+
+pub use attachment::{Attachment, Owner};
+pub use device::Device;
+pub use error::MountError;
+pub use foreground::{MountArgs, read_token};
+pub use leasefs_proto::socket;

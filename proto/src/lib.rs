@@ -1,0 +1,11 @@
+//! The broker's two protocols: gRPC for control, and framed messages for attaching a mount.
+
+pub mod socket;
+
+pub mod v1 {
+    tonic::include_proto!("leasefs.v1");
+}
+
+/// The sockets' names in the state folder.
+pub const CONTROL_SOCKET: &str = "control.sock";
+pub const ATTACH_SOCKET: &str = "attach.sock";

@@ -1,0 +1,198 @@
+//! The host's side: starts or joins a sandbox, and stands in for one command until it has ended.
+
+use std::fs;
+use std::io;
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::net::UnixStream;
+use std::path::Path;
+use std::process::{Child, Command, Stdio};
+
+use leasefs_fuse_client::{Owner, socket};
+use rustix::event::{PollFd, PollFlags};
+use rustix::process::{getegid, geteuid};
+use signal_hook::consts::{SIGCONT, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGTSTP, SIGUSR1, SIGUSR2, SIGWINCH};
+use signal_hook::iterator::backend::SignalDelivery;
+use signal_hook::iterator::exfiltrator::SignalOnly;
+
+use crate::error::{Result, SandboxError, Step};
+use crate::launcher::LAUNCHER_ARGUMENT;
+use crate::messages::{Job, Order, Progress, Report, Spec, receive, send};
+use crate::stdio::Relays;
+use crate::terminal::{self, Terminal};
+
+/// Root's sandbox runs as `nobody` on the host, and as an ordinary user inside.
+const NOBODY: u32 = 65534;
+const FIRST_USER: u32 = 1000;
+/// A terminal sends these to a whole process group; the others are meant for one process.
+const GROUP_SIGNALS: [i32; 6] = [SIGINT, SIGQUIT, SIGTSTP, SIGCONT, SIGWINCH, SIGHUP];
+const PROCESS_SIGNALS: [i32; 3] = [SIGTERM, SIGUSR1, SIGUSR2];
+
+/// Who the command is, as it sees it.
+pub fn inner_user() -> Owner {
+    let not_root = |id: u32| if geteuid().is_root() || id == 0 { FIRST_USER } else { id };
+    Owner { uid: not_root(geteuid().as_raw()), gid: not_root(getegid().as_raw()) }
+}
+
+#[derive(Debug)]
+pub enum Ending {
+    /// `others_remain` if the sandbox lives on for other commands.
+    Exited {
+        code: u8,
+        others_remain: bool,
+    },
+    NotStarted {
+        code: u8,
+        reason: String,
+    },
+    /// The command was killed, since its mounts ended.
+    Cut {
+        reason: String,
+    },
+}
+
+/// A place in a running sandbox.
+pub struct Sandbox {
+    socket: UnixStream,
+    launcher: Option<Child>,
+}
+
+impl Sandbox {
+    /// `None` unless a sandbox is live behind `door`.
+    pub fn join(door: &Path) -> Option<Self> {
+        let socket = socket::connect(door).ok()?;
+        matches!(receive(&socket), Ok((Report::Welcome, _))).then_some(Self { socket, launcher: None })
+    }
+
+    /// Starts a sandbox that others can join through the socket `door`, which it replaces.
+    pub fn launch(spec: &Spec, door: &Path) -> Result<Self> {
+        let listener = socket::bind(door).step("make the sandbox's socket")?;
+        let socket = socket::connect(door).step("connect to the sandbox")?;
+        let (control, theirs) = UnixStream::pair().step("make a socket")?;
+        let mut launcher = Command::new("/proc/self/exe");
+        std::os::unix::process::CommandExt::arg0(&mut launcher, "leasefs")
+            .arg(LAUNCHER_ARGUMENT)
+            .env_clear()
+            .current_dir("/");
+        let child = launcher
+            .stdin(OwnedFd::from(theirs))
+            .stdout(Stdio::null())
+            .stderr(Stdio::null())
+            .spawn()
+            .step("start the launcher")?;
+        drop(launcher);
+        send(&control, spec, &[listener.as_fd()]).step("describe the sandbox")?;
+        drop(listener);
+        loop {
+            match receive(&control).step("start the sandbox")?.0 {
+                Progress::Unshared => {
+                    write_id_maps(child.id()).map_err(SandboxError::Namespaces)?;
+                    send(&control, &(), &[]).step("start the sandbox")?;
+                }
+                Progress::Failed(message) => return Err(SandboxError::Reported(message)),
+                Progress::Ready => break,
+            }
+        }
+        match receive(&socket).step("enter the sandbox")?.0 {
+            Report::Ended(reason) => Err(SandboxError::Reported(reason)),
+            _ => Ok(Self { socket, launcher: Some(child) }),
+        }
+    }
+
+    pub fn run(mut self, job: Job) -> Result<Ending> {
+        let mut relays = Relays::new().step("make a pipe")?;
+        let mut terminal = None;
+        let ending = self.attend(job, &mut relays, &mut terminal).step("run the command")?;
+        let relayed = relays.finish();
+        drop(terminal);
+        if let Some(launcher) = self
+            .launcher
+            .as_mut()
+            .filter(|_| !matches!(ending, Ending::Exited { others_remain: true, .. } | Ending::NotStarted { .. }))
+        {
+            launcher.wait().step("wait for the sandbox to end")?;
+        }
+        relayed.step("pass on the command's input and output").map(|()| ending)
+    }
+
+    fn attend(&self, job: Job, relays: &mut Relays, terminal: &mut Option<Terminal>) -> io::Result<Ending> {
+        let (woken, waker) = UnixStream::pair()?;
+        let mut signals =
+            SignalDelivery::with_pipe(woken, waker, SignalOnly, GROUP_SIGNALS.iter().chain(&PROCESS_SIGNALS))?;
+        let mut keyboard = terminal::keyboard();
+        let mut may_suspend = keyboard.is_some();
+        let streams = relays.streams(geteuid().is_root().then_some(NOBODY))?;
+        // A sandbox that has just ended explains itself in its last report.
+        let order = |order: Order, descriptors: &[_]| send(&self.socket, &order, descriptors).ok();
+        order(
+            Order::Run { job, on_terminal: Relays::on_terminal(keyboard.is_some()) },
+            &streams.each_ref().map(AsFd::as_fd),
+        );
+        drop(streams);
+
+        // Init kills a leader that does not report, and the command with it.
+        let mut ending = Ending::Exited { code: 128 + 9, others_remain: false };
+        loop {
+            let mut waits = [PollFd::new(&self.socket, PollFlags::IN), PollFd::new(signals.get_read(), PollFlags::IN)];
+            rustix::io::retry_on_intr(|| rustix::event::poll(&mut waits, None))?;
+            if waits[0].revents().is_empty() {
+                for number in signals.pending() {
+                    may_suspend |= number == SIGTSTP;
+                    match (number, terminal.as_mut()) {
+                        (SIGWINCH, Some(terminal)) => terminal.resize().ok(),
+                        (SIGCONT, Some(terminal)) => terminal.take_over().ok(),
+                        _ => None,
+                    };
+                    if number != SIGWINCH {
+                        send(
+                            &self.socket,
+                            &Order::Signal { number, whole_group: GROUP_SIGNALS.contains(&number) },
+                            &[],
+                        )
+                        .ok();
+                    }
+                }
+                continue;
+            }
+            let Ok((report, mut descriptors)) = receive(&self.socket) else {
+                return Ok(Ending::Cut { reason: "the sandbox was killed; what the task wrote is kept".into() });
+            };
+            match (report, &mut ending) {
+                (Report::Terminal, _) => {
+                    let master = descriptors.pop().ok_or(io::ErrorKind::InvalidData)?;
+                    relays.add_terminal(terminal.insert(Terminal::new(master, keyboard.take())?))?;
+                    send(&self.socket, &Order::Start, &[]).ok();
+                }
+                (Report::Stopped, _) if may_suspend => {
+                    terminal.iter_mut().for_each(Terminal::give_back);
+                    signal_hook::low_level::emulate_default_handler(SIGTSTP)?;
+                }
+                (Report::Exited(exit_code), Ending::Exited { code, .. }) => *code = exit_code,
+                (Report::NotStarted { code, reason }, _) => ending = Ending::NotStarted { code, reason },
+                (Report::Left { others_remain }, &mut Ending::Exited { code, .. }) => {
+                    return Ok(Ending::Exited { code, others_remain });
+                }
+                (Report::Left { .. }, _) => return Ok(ending),
+                (Report::Ended(reason), _) => return Ok(Ending::Cut { reason }),
+                _ => {}
+            }
+        }
+    }
+}
+
+fn write_id_maps(launcher: u32) -> io::Result<()> {
+    let write = |name: &str, text: String| fs::write(format!("/proc/{launcher}/{name}"), text);
+    let (inner, is_root) = (inner_user(), geteuid().is_root());
+    let (uid, gid) = if is_root { (NOBODY, NOBODY) } else { (geteuid().as_raw(), getegid().as_raw()) };
+    if !is_root {
+        write("setgroups", "deny".into())?;
+    }
+    let unmappable = |error| match is_root {
+        true => {
+            io::Error::other(format!("root's sandbox must run as uid {NOBODY}, which this root cannot use ({error})"))
+        }
+        false => error,
+    };
+    write("uid_map", format!("{} {uid} 1", inner.uid))
+        .and_then(|()| write("gid_map", format!("{} {gid} 1", inner.gid)))
+        .map_err(unmappable)
+}

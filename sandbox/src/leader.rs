@@ -1,0 +1,109 @@
+//! Starts one command, in a session of its own, and reports on it to the `run` that asked.
+//!
+//! The command never has the host's terminal as its controlling one, so it cannot type into it.
+
+use std::fs::File;
+use std::io;
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::net::UnixStream;
+use std::os::unix::process::CommandExt;
+use std::process::Command;
+
+use rustix::process::{Pid, Signal, WaitOptions};
+use rustix::pty::OpenptFlags;
+
+use crate::messages::{Job, Order, Report, receive, send};
+use crate::syscalls;
+
+pub fn lead(socket: UnixStream) -> ! {
+    let report = serve(&socket)
+        .unwrap_or_else(|error| Report::NotStarted { code: 125, reason: format!("cannot start the command: {error}") });
+    // If the `run` has gone, init is about to end this process anyway.
+    send(&socket, &report, &[]).ok();
+    std::process::exit(0)
+}
+
+fn serve(socket: &UnixStream) -> io::Result<Report> {
+    send(socket, &Report::Welcome, &[])?;
+    let (Order::Run { job, on_terminal }, mut stdio) = receive(socket)? else {
+        return Err(io::ErrorKind::InvalidData.into());
+    };
+    rustix::process::setsid()?;
+    rustix::process::set_child_subreaper(Some(rustix::process::getpid()))?;
+    let terminal = on_terminal.contains(&true).then(|| open_terminal(socket)).transpose()?;
+    for (stream, _) in stdio.iter_mut().zip(on_terminal).filter(|(_, on_terminal)| *on_terminal) {
+        *stream = terminal.as_ref().ok_or(io::ErrorKind::InvalidData)?.try_clone()?;
+    }
+    let stdio: [OwnedFd; 3] = stdio.try_into().map_err(|_| io::ErrorKind::InvalidData)?;
+    if let Err(error) = std::env::set_current_dir(&job.directory) {
+        return Ok(Report::NotStarted {
+            code: 125,
+            reason: format!("cannot enter {} in the sandbox: {error}", job.directory.display()),
+        });
+    }
+
+    // The command waits at this pipe until its group is the terminal's foreground.
+    let (mut held, release) = io::pipe()?;
+    let Some(command) = syscalls::fork()? else {
+        drop(release);
+        io::copy(&mut held, &mut io::sink())?;
+        let report = execute(&job, stdio);
+        send(socket, &report, &[])?;
+        std::process::exit(1);
+    };
+    drop(stdio);
+    rustix::process::setpgid(Some(command), Some(command))?;
+    terminal.as_ref().map_or(Ok(()), |terminal| rustix::termios::tcsetpgrp(terminal, command))?;
+    drop(release);
+
+    let orders = socket.try_clone()?;
+    std::thread::Builder::new().spawn(move || pass_signals_on(&orders, command))?;
+    loop {
+        match rustix::io::retry_on_intr(|| rustix::process::wait(WaitOptions::UNTRACED))? {
+            Some((pid, status)) if pid == command && status.stopped() => send(socket, &Report::Stopped, &[])?,
+            Some((pid, status)) if pid == command => {
+                let code = status.exit_status().or(status.terminating_signal().map(|signal| 128 + signal));
+                return Ok(Report::Exited(code.unwrap_or(1) as u8));
+            }
+            _ => {}
+        }
+    }
+}
+
+/// Makes a terminal in the sandbox, gives its master side to the `run`, and returns the other.
+fn open_terminal(socket: &UnixStream) -> io::Result<OwnedFd> {
+    let master = File::options().read(true).write(true).open("/dev/ptmx")?;
+    rustix::pty::unlockpt(&master)?;
+    let terminal =
+        rustix::pty::ioctl_tiocgptpeer(&master, OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC)?;
+    rustix::process::ioctl_tiocsctty(&terminal)?;
+    send(socket, &Report::Terminal, &[master.as_fd()])?;
+    receive::<Order>(socket)?;
+    Ok(terminal)
+}
+
+/// Returns only if the program could not be run, with the code that a shell would give.
+fn execute(job: &Job, [stdin, stdout, stderr]: [OwnedFd; 3]) -> Report {
+    let program = job.command.first().cloned().unwrap_or_default();
+    let mut command = Command::new(&program);
+    command.args(job.command.iter().skip(1)).env_clear().envs(job.environment.iter().cloned());
+    let error = command.stdin(stdin).stdout(stdout).stderr(stderr).exec();
+    let program = program.display();
+    match error.kind() {
+        io::ErrorKind::NotFound => Report::NotStarted {
+            code: 127,
+            reason: format!(
+                "{program}: command not found\nA sandbox shows the system folders, your toolchains and the task's mounts."
+            ),
+        },
+        _ => Report::NotStarted { code: 126, reason: format!("cannot run {program}: {error}") },
+    }
+}
+
+fn pass_signals_on(orders: &UnixStream, command: Pid) {
+    while let Ok((Order::Signal { number, whole_group }, _)) = receive(orders) {
+        let kill = if whole_group { rustix::process::kill_process_group } else { rustix::process::kill_process };
+        // It fails only if the command has just exited.
+        Signal::from_named_raw(number).map(|signal| kill(command, signal));
+    }
+}

@@ -1,0 +1,29 @@
+//! The launcher behind `leasefs run`. It needs no root and no other program.
+//!
+//! ```text
+//! leasefs run ── launcher ── init (pid 1) ── leader ── the command
+//!      └───────────── a socket ──────────────┘
+//! ```
+//!
+//! The launcher makes the namespaces and attaches the mounts. Init builds the root, gives up every
+//! privilege, and starts a leader for each `run` that connects. When a `run` hangs up, its
+//! command's whole tree is killed; when the last one does, or a mount ends, init exits, and the
+//! kernel takes the processes and the mounts with it.
+
+mod client;
+mod error;
+mod init;
+mod launcher;
+mod leader;
+mod messages;
+mod root;
+mod stdio;
+mod syscalls;
+mod terminal;
+
+pub use client::{Ending, Sandbox, inner_user};
+pub use error::SandboxError;
+pub use launcher::{LAUNCHER_ARGUMENT, launcher_main};
+pub use messages::{Job, MountPoint, Spec};
+pub use syscalls::close_inherited_on_exec;
+pub use terminal::is_foreground;

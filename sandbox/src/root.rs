@@ -1,0 +1,144 @@
+//! Builds the sandbox's root: the host's system folders read-only, and nothing else of the host.
+
+use std::ffi::CStr;
+use std::fs;
+use std::io;
+use std::os::unix::fs::symlink;
+use std::path::{Path, PathBuf};
+
+use leasefs_fuse_client::{Attachment, Device, Owner};
+use rustix::fs::Access;
+use rustix::mount::{MountFlags, UnmountFlags};
+
+use crate::error::{Result, SandboxError, Step};
+use crate::messages::Spec;
+use crate::syscalls::make_read_only;
+
+/// Where the new root is put together, in the sandbox's own mount namespace.
+const STAGE: &str = "/tmp";
+const SYSTEM_FOLDERS: [&str; 13] = [
+    "/usr",
+    "/bin",
+    "/sbin",
+    "/lib",
+    "/lib32",
+    "/lib64",
+    "/libx32",
+    "/etc",
+    "/opt",
+    "/snap",
+    "/nix/store",
+    "/gnu/store",
+    "/run/current-system",
+];
+const DEVICES: [&str; 6] = ["/dev/null", "/dev/zero", "/dev/full", "/dev/random", "/dev/urandom", "/dev/tty"];
+const INERT: MountFlags = MountFlags::NOSUID.union(MountFlags::NODEV);
+
+fn staged(path: impl AsRef<Path>) -> PathBuf {
+    Path::new(STAGE).join(path.as_ref().strip_prefix("/").unwrap_or(path.as_ref()))
+}
+
+fn mount_new(filesystem: &str, at: &Path, flags: MountFlags, options: &CStr) -> io::Result<()> {
+    fs::create_dir_all(at)?;
+    Ok(rustix::mount::mount(filesystem, at, filesystem, flags, options)?)
+}
+
+pub fn enter(spec: &Spec, owner: Owner) -> Result<()> {
+    mount_new("tmpfs", Path::new(STAGE), INERT, c"mode=755").step("make the sandbox's root")?;
+    for folder in SYSTEM_FOLDERS {
+        show_read_only(Path::new(folder)).step(format!("show {folder} read-only (this needs Linux 5.12)"))?;
+    }
+    mask(spec).step("hide the host's folders")?;
+    write_accounts(spec, owner).step("write the sandbox's accounts")?;
+    make_devices().step("make /dev")?;
+    for folder in ["/tmp", "/var/tmp", "/dev/shm"] {
+        mount_new("tmpfs", &staged(folder), INERT, c"mode=1777").step(format!("make {folder}"))?;
+    }
+    mount_new("proc", &staged("/proc"), INERT | MountFlags::NOEXEC, c"").map_err(SandboxError::Namespaces)?;
+    // Containers refuse it, and few programs miss it.
+    mount_new("sysfs", &staged("/sys"), INERT | MountFlags::NOEXEC | MountFlags::RDONLY, c"").ok();
+
+    let pivot = || -> io::Result<()> {
+        std::env::set_current_dir(STAGE)?;
+        rustix::process::pivot_root(".", ".")?;
+        rustix::mount::unmount(".", UnmountFlags::DETACH)?;
+        std::env::set_current_dir("/")
+    };
+    pivot().step("leave the host's root")
+}
+
+/// Runs after the host's root is gone, since the way to a mount point can lead through a symlink
+/// that the task left in its home.
+pub fn mount_workspaces(spec: &Spec, owner: Owner, devices: Vec<Device>, attachments: &[Attachment]) -> Result<()> {
+    let mut mounts: Vec<_> = spec.mounts.iter().zip(devices).zip(attachments).collect();
+    mounts.sort_by_key(|((mount, _), _)| &mount.at);
+    for ((mount, device), attachment) in mounts {
+        fs::create_dir_all(&mount.at).step(format!("make the mount point {}", mount.at.display()))?;
+        device.mount(&mount.at, owner)?;
+        attachment.hand_over(device)?;
+    }
+    make_read_only(Path::new("/"), false).step("make the root read-only")
+}
+
+fn show_read_only(folder: &Path) -> io::Result<()> {
+    let target = staged(folder);
+    match fs::symlink_metadata(folder) {
+        Ok(metadata) if metadata.is_symlink() => {
+            target.parent().map_or(Ok(()), fs::create_dir_all)?;
+            symlink(fs::read_link(folder)?, target)
+        }
+        Ok(metadata) if metadata.is_dir() => {
+            fs::create_dir_all(&target)?;
+            rustix::mount::mount_bind_recursive(folder, &target)?;
+            make_read_only(&target, true)
+        }
+        _ => Ok(()),
+    }
+}
+
+/// Covers with an empty folder what must not show, and what would bar the way to a mount point.
+fn mask(spec: &Spec) -> io::Result<()> {
+    let in_system_folder = |path: &&Path| SYSTEM_FOLDERS.iter().any(|folder| path.starts_with(folder));
+    let barring = spec.mounts.iter().flat_map(|mount| mount.at.ancestors()).filter(in_system_folder);
+    let barring =
+        barring.filter(|path| rustix::fs::access(staged(path), Access::EXEC_OK) == Err(rustix::io::Errno::ACCESS));
+    for path in spec.masked.iter().map(PathBuf::as_path).filter(in_system_folder).chain(barring) {
+        if staged(path).is_dir() {
+            mount_new("tmpfs", &staged(path), INERT, c"mode=755")?;
+        }
+    }
+    Ok(())
+}
+
+fn write_accounts(spec: &Spec, Owner { uid, gid }: Owner) -> io::Result<()> {
+    let (name, home) = (&spec.user_name, spec.home.display());
+    let passwd =
+        format!("{name}:x:{uid}:{gid}::{home}:/bin/sh\nroot:x:0:0::/:/bin/sh\nnobody:x:65534:65534::/:/bin/sh\n");
+    let group = format!("{name}:x:{gid}:\nroot:x:0:\nnogroup:x:65534:\n");
+    for (file, text) in [("/etc/passwd", passwd), ("/etc/group", group)] {
+        if staged(file).symlink_metadata().is_ok_and(|metadata| metadata.is_file()) {
+            let draft = staged("/accounts");
+            fs::write(&draft, text)?;
+            rustix::mount::mount_bind(&draft, staged(file))?;
+            make_read_only(&staged(file), false)?;
+            fs::remove_file(draft)?;
+        }
+    }
+    Ok(())
+}
+
+fn make_devices() -> io::Result<()> {
+    mount_new(
+        "devpts",
+        &staged("/dev/pts"),
+        MountFlags::NOSUID | MountFlags::NOEXEC,
+        c"newinstance,ptmxmode=666,mode=620",
+    )?;
+    for device in DEVICES.into_iter().filter(|device| Path::new(device).exists()) {
+        fs::write(staged(device), "")?;
+        rustix::mount::mount_bind(device, staged(device))?;
+    }
+    let links =
+        [("ptmx", "pts/ptmx"), ("fd", "/proc/self/fd"), ("stdin", "fd/0"), ("stdout", "fd/1"), ("stderr", "fd/2")];
+    links.into_iter().try_for_each(|(name, target)| symlink(target, staged("/dev").join(name)))
+}

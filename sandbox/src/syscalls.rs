@@ -1,0 +1,77 @@
+//! The few system calls that have no safe wrapper. All of the project's `unsafe` is here.
+#![allow(unsafe_code)]
+
+use std::ffi::CString;
+use std::io;
+use std::os::fd::AsRawFd;
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
+
+use rustix::net::{AddressFamily, SocketType};
+use rustix::process::Pid;
+use rustix::thread::UnshareFlags;
+
+fn check(result: impl Into<i64>) -> io::Result<()> {
+    if result.into() < 0 { Err(io::Error::last_os_error()) } else { Ok(()) }
+}
+
+pub fn unshare_namespaces() -> io::Result<()> {
+    let flags = UnshareFlags::NEWUSER
+        | UnshareFlags::NEWNS
+        | UnshareFlags::NEWPID
+        | UnshareFlags::NEWIPC
+        | UnshareFlags::NEWNET;
+    // SAFETY: the danger is in unsharing the descriptor table, which these flags leave alone.
+    Ok(unsafe { rustix::thread::unshare_unsafe(flags) }?)
+}
+
+/// `None` in the child. For the launcher and the processes that it forks, before they start a thread.
+pub fn fork() -> io::Result<Option<Pid>> {
+    // SAFETY: each caller has one thread so far (with more, the launcher could not have entered a user
+    // namespace), so the child inherits no lock that another thread holds.
+    let pid = unsafe { libc::fork() };
+    check(pid).map(|()| Pid::from_raw(pid))
+}
+
+/// Keeps the descriptors that this process inherited, stdio aside, from the programs it starts.
+pub fn close_inherited_on_exec() -> io::Result<()> {
+    // SAFETY: with this flag no descriptor is closed, so none that Rust owns becomes invalid.
+    check(unsafe { libc::syscall(libc::SYS_close_range, 3, u32::MAX, libc::CLOSE_RANGE_CLOEXEC) })
+}
+
+/// Makes the mount at `path` read-only, with all mounts under it if `recursive`.
+pub fn make_read_only(path: &Path, recursive: bool) -> io::Result<()> {
+    let path = CString::new(path.as_os_str().as_bytes())?;
+    let attr_set = libc::MOUNT_ATTR_RDONLY | libc::MOUNT_ATTR_NOSUID | libc::MOUNT_ATTR_NODEV;
+    let attributes = libc::mount_attr { attr_set, attr_clr: 0, propagation: 0, userns_fd: 0 };
+    let flags = if recursive { libc::AT_RECURSIVE } else { 0 };
+    // SAFETY: both pointers are to live values, and the size is that of the second.
+    check(unsafe {
+        libc::syscall(
+            libc::SYS_mount_setattr,
+            libc::AT_FDCWD,
+            path.as_ptr(),
+            flags,
+            &raw const attributes,
+            size_of_val(&attributes),
+        )
+    })
+}
+
+pub fn bring_loopback_up() -> io::Result<()> {
+    let socket = rustix::net::socket(AddressFamily::INET, SocketType::DGRAM, None)?;
+    let ifr_name = std::array::from_fn(|index| b"lo".get(index).map_or(0, |&byte| byte as libc::c_char));
+    let request = libc::ifreq { ifr_name, ifr_ifru: libc::__c_anonymous_ifr_ifru { ifru_flags: libc::IFF_UP as i16 } };
+    // SAFETY: this request reads one `ifreq`, which is what it is given.
+    check(unsafe { libc::ioctl(socket.as_raw_fd(), libc::SIOCSIFFLAGS as _, &raw const request) })
+}
+
+/// The session keyring, which may hold the user's keys, is inherited across all namespaces.
+pub fn leave_session_keyring() -> io::Result<()> {
+    // SAFETY: a null name asks for a new, anonymous keyring.
+    match check(unsafe { libc::syscall(libc::SYS_keyctl, libc::KEYCTL_JOIN_SESSION_KEYRING, std::ptr::null::<u8>()) }) {
+        // Where this process may not use keyrings, the command may not either.
+        Err(error) if matches!(error.raw_os_error(), Some(libc::ENOSYS | libc::EPERM)) => Ok(()),
+        result => result,
+    }
+}

@@ -1,0 +1,167 @@
+//! The manifest's types. Their doc comments become the JSON Schema's descriptions.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use crate::pattern::Pattern;
+use crate::units::{Period, Pin, Size};
+
+/// The name of a first mount that has no other.
+pub const WORKSPACE: &str = "workspace";
+/// The name of a task's private home folder. The other mounts that the broker adds start with it
+/// too, which no name in a manifest can.
+pub const HOME: &str = "~";
+
+/// What one task may see and change, how much, and for how long.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+#[schemars(title = "leasefs manifest")]
+pub struct Manifest {
+    /// The manifest format.
+    #[schemars(range(min = 1, max = 1))]
+    pub version: u32,
+    /// Who does the work. Shown in listings and receipts.
+    #[serde(default, skip_serializing_if = "String::is_empty")]
+    pub agent: String,
+    /// What the work is for. Shown in listings and receipts.
+    #[serde(default, skip_serializing_if = "String::is_empty")]
+    pub intent: String,
+    /// How long the token lasts.
+    #[serde(default = "default_expiry")]
+    pub expires: Period,
+    /// Whether `leasefs run` lends the user's toolchains and package caches.
+    #[serde(default = "default_toolchains")]
+    pub toolchains: bool,
+    /// The first mount is the workspace; more may follow.
+    #[serde(rename = "mount")]
+    #[schemars(length(min = 1))]
+    pub mounts: Vec<Mount>,
+    /// Limits on what the task holds, over all its mounts.
+    #[serde(default)]
+    pub quota: Quota,
+}
+
+/// A store, and the rules for the paths in it.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Mount {
+    /// Needed on every mount but the first, whose default is "workspace".
+    #[serde(default, skip_serializing_if = "String::is_empty")]
+    pub name: String,
+    /// A folder, relative to where the command runs.
+    pub store: String,
+    /// Where the sandbox shows it. The default is the folder's own path.
+    #[serde(default, skip_serializing_if = "String::is_empty")]
+    pub at: String,
+    /// Visible.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub read: Vec<Pattern>,
+    /// The same as `create`, `modify` and `delete` together.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub write: Vec<Pattern>,
+    /// New files may be made and committed.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub create: Vec<Pattern>,
+    /// Existing files may be changed and committed.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub modify: Vec<Pattern>,
+    /// Existing files may be deleted, and the deletion committed.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub delete: Vec<Pattern>,
+    /// Writable, never committed.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub scratch: Vec<Pattern>,
+    /// Writable; committing it needs a person's approval.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub review: Vec<Pattern>,
+    /// Not there for the task, whatever else names it. A bare name matches at any depth.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub hide: Vec<Pattern>,
+    /// Files that are served only while they have this content.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub pin: BTreeMap<String, Pin>,
+    /// Serve git's history even if it holds something that the task may not read.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub git_history: bool,
+}
+
+/// Limits on what a task holds in its overlay, scratch included.
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields, default)]
+pub struct Quota {
+    /// The total length of the files that the task has made or changed.
+    pub bytes: Size,
+    /// How many files, folders and links it has made or changed.
+    pub files: u64,
+}
+
+impl Default for Quota {
+    fn default() -> Self {
+        Self { bytes: Size(64 << 30), files: 2_000_000 }
+    }
+}
+
+fn default_expiry() -> Period {
+    Period(Duration::from_secs(24 * 60 * 60))
+}
+
+fn default_toolchains() -> bool {
+    true
+}
+
+impl Manifest {
+    /// What a task gets when nobody names a manifest: all of one folder.
+    pub fn for_folder(folder: String) -> Self {
+        let everything = vec![Pattern::everything()];
+        let workspace = Mount { store: folder, read: everything.clone(), write: everything, ..Mount::default() };
+        Self {
+            version: 1,
+            agent: String::new(),
+            intent: String::new(),
+            expires: default_expiry(),
+            toolchains: default_toolchains(),
+            mounts: vec![workspace],
+            quota: Quota::default(),
+        }
+    }
+
+    pub fn json_schema() -> String {
+        let schema = schemars::schema_for!(Manifest);
+        serde_json::to_string_pretty(&schema).expect("a schema is JSON") + "\n"
+    }
+}
+
+impl Mount {
+    /// Whether the broker added it. Nothing in such a mount is ever committed.
+    pub fn is_implicit(&self) -> bool {
+        self.name.starts_with(HOME)
+    }
+
+    pub(crate) fn lists(&self) -> [(&'static str, &[Pattern]); 8] {
+        [
+            ("read", &self.read),
+            ("write", &self.write),
+            ("create", &self.create),
+            ("modify", &self.modify),
+            ("delete", &self.delete),
+            ("scratch", &self.scratch),
+            ("review", &self.review),
+            ("hide", &self.hide),
+        ]
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_published_schema_matches_the_types() {
+        let published = include_str!("../manifest.schema.json");
+        let fix = "cargo run -p leasefs-schema --example json-schema > schema/manifest.schema.json";
+        assert!(published == Manifest::json_schema(), "the schema is out of date; run: {fix}");
+    }
+}

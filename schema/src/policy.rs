@@ -1,0 +1,415 @@
+//! The one decision function: what a mount's rules and the built-in protections allow at a path.
+//!
+//! A list names a path when one of its patterns covers it and none of its exceptions does, so
+//! order never matters. Whatever restricts also matches other letter cases and Unicode forms;
+//! whatever grants matches exact bytes.
+
+use crate::builtin;
+use crate::manifest::Mount;
+use crate::matcher::{Cursor, Matcher, Tags, fold};
+use crate::path::RelPath;
+
+const READ: Tags = 1 << 0;
+const WRITE: Tags = 1 << 1;
+const CREATE: Tags = 1 << 2;
+const MODIFY: Tags = 1 << 3;
+const DELETE: Tags = 1 << 4;
+const SCRATCH: Tags = 1 << 5;
+const REVIEW: Tags = 1 << 6;
+const HIDE: Tags = 1 << 7;
+/// Granting patterns with no wildcard, to which built-in protections give way.
+const LITERAL_READ: Tags = 1 << 8;
+const LITERAL_WRITE: Tags = 1 << 9;
+/// A list's exceptions carry its tag, shifted by this much.
+const EXCEPTION_SHIFT: u32 = 16;
+
+const ANY_CHANGE: Tags = WRITE | SCRATCH | REVIEW;
+const WRITING: Tags = ANY_CHANGE | CREATE | MODIFY | DELETE;
+const GRANTING: Tags = READ | WRITING;
+
+/// A mount's rules, compiled.
+pub struct Policy {
+    exact: Matcher,
+    folded: Matcher,
+    granted: Tags,
+    restricts_reading: bool,
+    is_uniform: bool,
+}
+
+/// What the rules say of one path. Made by [`Policy::place`] or [`Policy::step`].
+#[derive(Debug, Clone)]
+pub struct Place {
+    exact: Cursor,
+    folded: Cursor,
+    builtin: Cursor,
+    /// The built-in classes in force, after literal rules have lifted theirs.
+    classes: Tags,
+    /// The folder above has some name that the task may write.
+    beside_writable: bool,
+    /// Inside a git folder, on a mount where the task may write something.
+    in_private_git: bool,
+}
+
+/// What a task asks to do at a path.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Operation {
+    /// Find, list or read something that came from the store.
+    Read { folder: bool },
+    /// Add a name.
+    Create { folder: bool },
+    /// Add a name to a folder that the task made.
+    CreateInOwnFolder,
+    /// Change or replace something that came from the store.
+    Modify,
+    /// Remove or move away something that came from the store.
+    Delete,
+    /// Read, change or remove something that the task made.
+    UseOwn,
+}
+
+/// Proof that [`Place::decide`] allowed an operation.
+#[derive(Debug, Clone, Copy)]
+pub struct Allowed(());
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, thiserror::Error)]
+pub enum Refusal {
+    #[error("a `hide` rule names it")]
+    Hidden,
+    #[error("no rule grants it")]
+    NotGranted,
+    #[error("no rule lets the task change it")]
+    ReadOnly,
+}
+
+/// What the store must check before it shows its own copy of a path.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Secrecy {
+    Public,
+    /// Hidden unless git tracks it.
+    Secret,
+    /// As `Secret`, if it holds a private key.
+    SecretIfKey,
+}
+
+/// What the gate does with a change at a path.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Landing {
+    Lands,
+    Held(Hold),
+    Scratch,
+    /// Part of a git folder, which is never committed.
+    Git,
+}
+
+/// Why a change needs a person's approval.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, thiserror::Error)]
+pub enum Hold {
+    #[error("under review")]
+    Review,
+    #[error("outside the write scope")]
+    OutOfScope,
+    #[error("the host runs it unasked")]
+    HostRuns,
+    #[error("a symlink that leaves the tree")]
+    LinkLeavesTree,
+    #[error("a symlink to something hidden")]
+    LinkToHidden,
+    #[error("makes a bare git repository")]
+    BareRepository,
+}
+
+impl Policy {
+    pub fn new(mount: &Mount) -> Result<Self, globset::Error> {
+        let lists = [
+            (&mount.read, READ),
+            (&mount.write, WRITE),
+            (&mount.create, CREATE),
+            (&mount.modify, MODIFY),
+            (&mount.delete, DELETE),
+            (&mount.scratch, SCRATCH),
+            (&mount.review, REVIEW),
+            (&mount.hide, HIDE),
+        ];
+        let (mut exact, mut folded, mut granted, mut excepted) = (Vec::new(), Vec::new(), 0, 0);
+        for (patterns, list) in lists {
+            for pattern in patterns {
+                let any_depth = (list == HIDE && pattern.is_bare()).then_some("**");
+                let segments = || any_depth.into_iter().chain(pattern.segments());
+                let (tag, restricts) = if pattern.is_exception() {
+                    excepted |= list;
+                    (list << EXCEPTION_SHIFT, list != HIDE)
+                } else {
+                    granted |= list;
+                    (list, list & (HIDE | SCRATCH | REVIEW) != 0)
+                };
+                let literal = match tag {
+                    READ if pattern.is_literal() => LITERAL_READ,
+                    WRITE | CREATE | MODIFY | DELETE if pattern.is_literal() => LITERAL_WRITE,
+                    _ => 0,
+                };
+                exact.push((segments().map(str::to_owned).collect(), tag | literal));
+                if restricts {
+                    let fold_text = |text: &str| String::from_utf8_lossy(&fold(text.as_bytes())).into_owned();
+                    folded.push((segments().map(fold_text).collect(), tag));
+                }
+            }
+        }
+        let (exact, folded) = (Matcher::new(exact)?, Matcher::new(folded)?);
+        let everywhere = exact.root().covered & !excepted;
+        Ok(Self {
+            exact,
+            folded,
+            granted,
+            restricts_reading: granted & HIDE != 0 || everywhere & GRANTING == 0,
+            is_uniform: everywhere & ANY_CHANGE != 0,
+        })
+    }
+
+    /// Whether the manifest itself, built-in protections aside, keeps some path from the task.
+    pub fn restricts_reading(&self) -> bool {
+        self.restricts_reading
+    }
+
+    /// Whether the task may change everything that it can see.
+    pub fn is_uniformly_writable(&self) -> bool {
+        self.is_uniform
+    }
+
+    pub fn is_read_only(&self) -> bool {
+        self.granted & WRITING == 0
+    }
+
+    pub fn place(&self, path: &RelPath) -> Place {
+        let root = Place {
+            exact: self.exact.root(),
+            folded: self.folded.root(),
+            builtin: builtin::MATCHER.root(),
+            classes: 0,
+            beside_writable: false,
+            in_private_git: false,
+        };
+        path.components().fold(root, |folder, name| self.step(&folder, name))
+    }
+
+    /// The place of `name` inside `folder`.
+    pub fn step(&self, folder: &Place, name: &[u8]) -> Place {
+        let folded_name = fold(name);
+        let exact = self.exact.step(&folder.exact, name);
+        let builtin = builtin::MATCHER.step(&folder.builtin, &folded_name);
+        let inherited = folder.classes & !(builtin::MAYBE_KEY | builtin::HOLDS_HOST_RUN);
+        let mut classes = inherited | builtin.here;
+        if exact.here & (LITERAL_READ | LITERAL_WRITE) != 0 {
+            classes &= !(builtin::SECRET | builtin::MAYBE_KEY);
+        }
+        if exact.here & LITERAL_WRITE != 0 {
+            classes &= !builtin::HOST_RUNS;
+        }
+        let writable_here = (folder.exact.next | folder.exact.covered) & !folder.excepted();
+        Place {
+            exact,
+            folded: self.folded.step(&folder.folded, &folded_name),
+            builtin,
+            classes,
+            beside_writable: writable_here & WRITING & !DELETE != 0,
+            in_private_git: folder.is_git() && !self.is_read_only(),
+        }
+    }
+}
+
+impl Place {
+    pub fn decide(&self, operation: Operation) -> Result<Allowed, Refusal> {
+        if self.restricted_by(HIDE) || self.classes & builtin::STAGING != 0 {
+            return Err(Refusal::Hidden);
+        }
+        let may = |list| self.in_private_git || self.granted_by(list | ANY_CHANGE);
+        // Editors and compilers make temporary names beside the one they mean to write.
+        let may_stray = self.excepted() & WRITING == 0;
+        let allowed = match operation {
+            Operation::Read { folder } => {
+                let visible = self.granted_by(GRANTING) || (folder && self.leads_to(GRANTING));
+                return if visible { Ok(Allowed(())) } else { Err(Refusal::NotGranted) };
+            }
+            Operation::Create { folder } => {
+                may(CREATE) || (folder && self.leads_to(CREATE | ANY_CHANGE)) || (self.beside_writable && may_stray)
+            }
+            Operation::CreateInOwnFolder => may(CREATE) || may_stray,
+            Operation::Modify => may(MODIFY),
+            Operation::Delete => may(DELETE),
+            Operation::UseOwn => true,
+        };
+        if allowed { Ok(Allowed(())) } else { Err(Refusal::ReadOnly) }
+    }
+
+    /// Whether a change made by `operation` may be committed.
+    pub fn landing(&self, operation: Operation) -> Landing {
+        let in_scope = match operation {
+            Operation::Create { folder } => {
+                self.granted_by(WRITE | CREATE) || (folder && self.leads_to(WRITE | CREATE))
+            }
+            Operation::Modify => self.granted_by(WRITE | MODIFY),
+            Operation::Delete => self.granted_by(WRITE | DELETE),
+            Operation::Read { .. } | Operation::CreateInOwnFolder | Operation::UseOwn => false,
+        };
+        if self.is_git() {
+            Landing::Git
+        } else if self.restricted_by(SCRATCH) {
+            Landing::Scratch
+        } else if self.restricted_by(REVIEW) {
+            Landing::Held(Hold::Review)
+        } else if !in_scope {
+            Landing::Held(Hold::OutOfScope)
+        } else if self.classes & builtin::HOST_RUNS != 0 {
+            Landing::Held(Hold::HostRuns)
+        } else {
+            Landing::Lands
+        }
+    }
+
+    pub fn secrecy(&self, folder: bool) -> Secrecy {
+        if self.is_git() || (folder && self.exact.below & (LITERAL_READ | LITERAL_WRITE) != 0) {
+            Secrecy::Public
+        } else if self.classes & builtin::SECRET != 0 {
+            Secrecy::Secret
+        } else if self.classes & builtin::MAYBE_KEY != 0 && !folder {
+            Secrecy::SecretIfKey
+        } else {
+            Secrecy::Public
+        }
+    }
+
+    /// Whether the path is a git folder or lies in one.
+    pub fn is_git(&self) -> bool {
+        self.classes & builtin::GIT != 0
+    }
+
+    /// Whether no change here can ever be committed.
+    pub fn is_never_committed(&self) -> bool {
+        matches!(self.landing(Operation::Modify), Landing::Git | Landing::Scratch)
+    }
+
+    /// Whether the task could change the store's file here, and commit that.
+    pub fn could_be_committed(&self) -> bool {
+        !self.is_never_committed() && self.granted_by(WRITING)
+    }
+
+    /// Whether a symlink here would redirect files that the host runs unasked.
+    pub fn holds_host_run_files(&self) -> bool {
+        self.classes & builtin::HOLDS_HOST_RUN != 0
+    }
+
+    fn excepted(&self) -> Tags {
+        (self.exact.covered | self.folded.covered) >> EXCEPTION_SHIFT
+    }
+
+    fn granted_by(&self, lists: Tags) -> bool {
+        self.exact.covered & lists & !self.excepted() != 0
+    }
+
+    fn leads_to(&self, lists: Tags) -> bool {
+        self.exact.below & lists & !self.excepted() != 0
+    }
+
+    fn restricted_by(&self, list: Tags) -> bool {
+        let exceptions = self.exact.covered >> EXCEPTION_SHIFT;
+        (self.exact.covered | self.folded.covered) & list & !exceptions != 0
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::Operation::*;
+    use super::*;
+
+    const FILE: bool = false;
+    const FOLDER: bool = true;
+
+    fn place(rules: &str, path: &str) -> Place {
+        let mount: Mount = toml::from_str(&format!("store = '.'\n{}", rules.replace("; ", "\n"))).unwrap();
+        Policy::new(&mount).unwrap().place(&RelPath::new(path.as_bytes()).unwrap())
+    }
+
+    #[test]
+    fn decisions() {
+        let scoped =
+            "read = ['**']; write = ['src', '!src/generated']; scratch = ['target']; hide = ['*.db', '!ok.db']";
+        let narrow = "read = ['docs/api', 'crates/*/README.md']; modify = ['app/main.c']; create = ['out/logs']";
+        let cases = [
+            (scoped, "README.md", Read { folder: FILE }, Ok(())),
+            (scoped, "README.md", Modify, Err(Refusal::ReadOnly)),
+            (scoped, "src/a/b.rs", Delete, Ok(())),
+            (scoped, "SRC/a.rs", Modify, Err(Refusal::ReadOnly)),
+            (scoped, "src2/a.rs", Modify, Err(Refusal::ReadOnly)),
+            (scoped, "src/generated/a.rs", Modify, Err(Refusal::ReadOnly)),
+            (scoped, "src/Generated/a.rs", Modify, Err(Refusal::ReadOnly)),
+            (scoped, "src/generated", Create { folder: FOLDER }, Err(Refusal::ReadOnly)),
+            (scoped, "src/generated/new", CreateInOwnFolder, Err(Refusal::ReadOnly)),
+            (scoped, "docs/new.md", Create { folder: FILE }, Err(Refusal::ReadOnly)),
+            (scoped, "targetXa9", Create { folder: FOLDER }, Ok(())),
+            (scoped, "src/deep/x.DB", Read { folder: FILE }, Err(Refusal::Hidden)),
+            (scoped, "src/x.db/inside", UseOwn, Err(Refusal::Hidden)),
+            (scoped, "src/ok.db", Read { folder: FILE }, Ok(())),
+            (scoped, "src/OK.db", Read { folder: FILE }, Err(Refusal::Hidden)),
+            (scoped, ".git/index.lock", Create { folder: FILE }, Ok(())),
+            (scoped, "docs/.git", Create { folder: FOLDER }, Err(Refusal::ReadOnly)),
+            ("read = ['**']", ".git/config", Modify, Err(Refusal::ReadOnly)),
+            (narrow, "docs", Read { folder: FOLDER }, Ok(())),
+            (narrow, "docs", Read { folder: FILE }, Err(Refusal::NotGranted)),
+            (narrow, "docs/other", Read { folder: FOLDER }, Err(Refusal::NotGranted)),
+            (narrow, "crates/a/README.md", Read { folder: FILE }, Ok(())),
+            (narrow, "crates/a/b/README.md", Read { folder: FILE }, Err(Refusal::NotGranted)),
+            (narrow, "app/main.c", Delete, Err(Refusal::ReadOnly)),
+            (narrow, "app/.main.c.swp", Create { folder: FILE }, Ok(())),
+            (narrow, "out", Create { folder: FOLDER }, Ok(())),
+            (narrow, "out/logs/old", Modify, Err(Refusal::ReadOnly)),
+            ("read = ['**']; hide = ['caf\u{e9}/']", "a/CAFE\u{301}/x", Read { folder: FILE }, Err(Refusal::Hidden)),
+            ("read = ['**']; hide = ['./top']", "a/top", Read { folder: FILE }, Ok(())),
+            ("read = ['a/**/z']", "a/z", Read { folder: FILE }, Ok(())),
+            ("read = ['**']; hide = ['a*z']", "a\nz", Read { folder: FILE }, Err(Refusal::Hidden)),
+            ("read = ['**']; hide = ['a*']", "ab.", Read { folder: FILE }, Err(Refusal::Hidden)),
+        ];
+        for (rules, path, operation, expected) in cases {
+            assert_eq!(place(rules, path).decide(operation).map(drop), expected, "{operation:?} {path} under {rules}");
+        }
+    }
+
+    #[test]
+    fn landings() {
+        let all = "write = ['**', '.vscode/settings.json']; scratch = ['target']; review = ['Cargo.toml']";
+        let cases = [
+            (all, "src/a.rs", Landing::Lands),
+            (all, "target/a", Landing::Scratch),
+            (all, "cargo.TOML", Landing::Held(Hold::Review)),
+            (all, "a/.github/workflows/ci.yml", Landing::Held(Hold::HostRuns)),
+            (all, ".github/CODEOWNERS", Landing::Lands),
+            (all, ".vscode/settings.json", Landing::Lands),
+            (all, ".vscode/tasks.json", Landing::Held(Hold::HostRuns)),
+            (all, "a/.GIT/hooks/x", Landing::Git),
+            (all, ".g\u{200c}it/config", Landing::Git),
+            ("write = ['.git/config']", ".git/config", Landing::Git),
+            ("write = ['src']", "src/.envrc", Landing::Held(Hold::HostRuns)),
+            ("write = ['src']", "stray", Landing::Held(Hold::OutOfScope)),
+        ];
+        for (rules, path, expected) in cases {
+            assert_eq!(place(rules, path).landing(Modify), expected, "{path} under {rules}");
+        }
+    }
+
+    #[test]
+    fn secrets_give_way_only_to_their_literal_name() {
+        let rules = "read = ['**', 'app', '.env.test', '.aws/config', '*.key']";
+        let cases = [
+            (".env", FILE, Secrecy::Secret),
+            ("app/.ENV.local", FILE, Secrecy::Secret),
+            ("tls.key", FILE, Secrecy::Secret),
+            (".env.test", FILE, Secrecy::Public),
+            (".aws", FOLDER, Secrecy::Public),
+            (".aws/config", FILE, Secrecy::Public),
+            (".aws/credentials", FILE, Secrecy::Secret),
+            ("cacert.pem", FILE, Secrecy::SecretIfKey),
+            ("environment", FILE, Secrecy::Public),
+        ];
+        for (path, folder, expected) in cases {
+            assert_eq!(place(rules, path).secrecy(folder), expected, "{path}");
+        }
+    }
+}
