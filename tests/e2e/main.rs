@@ -1,1 +1,19 @@
+//! leasefs as its users meet it: the real binary, real mounts and real tools. Run with `tests/run`.
+
+mod broker;
+mod commits;
+mod conflicts;
+mod crashes;
+mod display;
+mod git;
+mod host_edits;
+mod launcher;
+mod manual;
+mod model;
+mod posix;
+mod quotas;
+mod rules;
+mod terminal;
+mod tokens;
+mod tools;
 mod world;

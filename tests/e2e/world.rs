@@ -17,6 +17,14 @@ const AS_USER: &str = r#"
     mount -t tmpfs -o mode=755 none "$WORLD/dev" && mknod -m "${FUSE_MODE:-666}" "$WORLD/dev/fuse" c 10 229 &&
     mount --bind "$WORLD/dev/fuse" /dev/fuse && exec setpriv --reuid "$0" --regid "$0" --clear-groups "$@""#;
 
+/// `fails TEXT COMMAND...` succeeds if the command fails and says TEXT. `is TEXT` checks its input.
+const PRELUDE: &str = r#"
+    fails() { local said; if said=$("${@:2}" 2>&1 </dev/null); then echo "did not fail: ${*:2}" >&2; return 1; fi
+        [[ $said == *"$1"* ]] || { echo "${*:2}: said '$said', not '$1'" >&2; return 1; }; }
+    is() { local got; got=$(cat); [[ $got == "$1" ]] || { echo "got '$got', not '$1'" >&2; return 1; }; }
+    trap 'echo "failed: $BASH_COMMAND" >&2' ERR; umask 022
+"#;
+
 pub struct World {
     root: tempfile::TempDir,
     pub project: PathBuf,
@@ -127,7 +135,7 @@ impl World {
             command.args(["--mount", "--propagation", "slave", "sh", "-c", AS_USER, &user.to_string(), "bash"]);
         }
         command
-            .args(["-e", "-o", "pipefail", "-c", script])
+            .args(["-e", "-o", "pipefail", "-c", &format!("{PRELUDE}{script}")])
             .current_dir(&self.project)
             .stdin(Stdio::null())
             .env_clear();
@@ -230,7 +238,7 @@ pub fn quoted(text: &str) -> String {
 }
 
 pub fn run_line(options: &str, script: &str) -> String {
-    format!("exec leasefs run {options} -- bash -e -o pipefail -c {}", quoted(script))
+    format!("exec leasefs run {options} -- bash -e -o pipefail -c {}", quoted(&format!("{PRELUDE}{script}")))
 }
 
 pub fn is_mounted(at: &Path) -> bool {
@@ -281,6 +289,11 @@ impl Shell {
     #[track_caller]
     pub fn comes_to_see(&mut self, line: &str, expected: &str) {
         eventually(&format!("`{line}` to print {expected:?}"), || self.ask(line) == expected);
+    }
+
+    /// Everything that it prints until it ends.
+    pub fn rest(&mut self) -> String {
+        std::io::read_to_string(&mut self.output).unwrap()
     }
 
     pub fn exit_code(&mut self) -> Option<i32> {

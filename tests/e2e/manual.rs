@@ -1,0 +1,62 @@
+//! The examples in the README and the docs, run as they are written.
+//!
+//! In a `console` block, a line that starts with `$ ` is a command, and the lines after it are what
+//! it prints. Each block starts in an empty folder.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use crate::world::World;
+
+fn repository() -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("..")
+}
+
+fn blocks<'a>(page: &'a str, language: &'a str) -> impl Iterator<Item = &'a str> {
+    page.split("```").skip(1).step_by(2).filter_map(move |block| block.strip_prefix(language)?.strip_prefix('\n'))
+}
+
+fn pages() -> Vec<String> {
+    let docs = fs::read_dir(repository().join("docs")).unwrap().map(|entry| entry.unwrap().path());
+    docs.chain([repository().join("README.md")]).map(|path| fs::read_to_string(path).unwrap()).collect()
+}
+
+#[test]
+fn console_examples_print_what_the_manual_says() {
+    let mut count = 0;
+    for page in pages() {
+        for block in blocks(&page, "console") {
+            let (commands, output): (Vec<_>, Vec<_>) = block.lines().partition(|line| line.starts_with("$ "));
+            let script: String = commands.iter().map(|command| format!("{}\n", &command[2..])).collect();
+            let printed = World::new().sh(&format!("set +e; trap - ERR; exec 2>&1\n{script}")).stdout;
+            // Digests and ids differ from run to run, so the manual cuts them short.
+            let matches = |(found, written): (&str, &str)| {
+                written.strip_suffix('…').map_or(found == written, |start| found.starts_with(start))
+            };
+            assert!(
+                printed.lines().count() == output.len() && printed.lines().zip(output).all(matches),
+                "{block}\n--- printed\n{printed}"
+            );
+            count += 1;
+        }
+    }
+    assert!(count >= 10, "only {count} examples were found");
+}
+
+#[test]
+fn example_manifests_are_granted() {
+    let examples = fs::read_dir(repository().join("examples"))
+        .unwrap()
+        .map(|entry| fs::read_to_string(entry.unwrap().path()).unwrap());
+    let pages = pages();
+    let in_manual = pages
+        .iter()
+        .flat_map(|page| blocks(page, "toml"))
+        .filter(|block| block.starts_with("version"))
+        .map(str::to_owned);
+    for manifest in examples.chain(in_manual) {
+        let world = World::new();
+        fs::write(world.root().join("m.toml"), manifest).unwrap();
+        world.sh("mkdir ../reference; leasefs run --manifest $WORLD/m.toml -- true").ok();
+    }
+}
