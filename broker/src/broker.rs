@@ -238,7 +238,13 @@ impl Broker {
                 source.overlay.fork_to(&heir.overlay_folder(mount)).doing(copying)?;
                 if !mount.is_implicit() {
                     let dropped = gate::all_but_by_products(&mut source).doing(copying)?;
-                    heir.workspace(mount)?.lock().revert(&dropped).doing(copying)?;
+                    let inherited = heir.workspace(mount)?;
+                    let mut inherited = inherited.lock();
+                    inherited.revert(&dropped).doing(copying)?;
+                    // What only the giver's own rules left out would be a change of the heir's.
+                    gate::all_but_by_products(&mut inherited)
+                        .and_then(|rest| inherited.revert(&rest))
+                        .doing(copying)?;
                 }
             }
             Ok(())

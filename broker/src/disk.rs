@@ -17,18 +17,27 @@ pub fn private_file() -> OpenOptions {
 }
 
 /// After this, `path` holds `bytes` even if the power fails.
-pub fn replace_durably(path: &Path, bytes: &[u8]) -> io::Result<File> {
+pub fn replace_durably(path: &Path, bytes: &[u8]) -> io::Result<()> {
+    replace(path, bytes).and_then(|_| sync_parent(path))
+}
+
+/// After a power failure, `path` holds either `bytes` or what it held before.
+pub fn replace(path: &Path, bytes: &[u8]) -> io::Result<File> {
     let draft = path.with_extension("draft");
     let mut file = private_file().truncate(true).open(&draft)?;
     file.write_all(bytes)?;
     file.sync_data()?;
-    rename_durably(&draft, path)?;
+    fs::rename(&draft, path)?;
     Ok(file)
 }
 
 pub fn rename_durably(from: &Path, to: &Path) -> io::Result<()> {
     fs::rename(from, to)?;
-    to.parent().map_or(Ok(()), sync_folder)
+    sync_parent(to)
+}
+
+pub fn sync_parent(path: &Path) -> io::Result<()> {
+    path.parent().map_or(Ok(()), sync_folder)
 }
 
 pub fn sync_folder(path: &Path) -> io::Result<()> {

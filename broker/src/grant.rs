@@ -32,7 +32,7 @@ impl Resolver<'_> {
         let manifest = match (&self.request.manifest, earlier) {
             (Some(file), _) => self.parse(ManifestFile { name: &file.name, text: &file.text })?,
             (None, None) => return Ok((self.default_manifest()?, true)),
-            (None, Some(earlier)) => return self.continued(earlier),
+            (None, Some(earlier)) => return Ok(continued(earlier)),
         };
         let earlier_mounts = earlier.iter().flat_map(|earlier| &earlier.claims.manifest.mounts);
         for old in earlier_mounts.filter(|mount| !mount.is_implicit()) {
@@ -44,18 +44,6 @@ impl Resolver<'_> {
             }
         }
         Ok((manifest, false))
-    }
-
-    fn continued(&self, earlier: &Grant) -> Result<(Manifest, bool)> {
-        let mut manifest = earlier.claims.manifest.clone();
-        manifest.mounts.retain(|mount| !mount.is_implicit());
-        let (name, workspace, directory) = (&earlier.row.name, &manifest.mounts[0].store, &self.request.directory);
-        if earlier.row.default_manifest && !directory.is_empty() && !Path::new(directory).starts_with(workspace) {
-            return Err(Error::Precondition(format!(
-                "task {name} belongs to {workspace}\nRun it from there, or use another task name."
-            )));
-        }
-        Ok((manifest, earlier.row.default_manifest))
     }
 
     fn directory(&self) -> Result<&Path> {
@@ -109,6 +97,20 @@ impl Resolver<'_> {
             mount.at = at.to_string_lossy().into_owned();
             taken.push(at);
         }
+        // A mount point that had to be made inside another mount would be a change of the task's.
+        for (index, at) in taken.iter().enumerate() {
+            let around = manifest
+                .mounts
+                .iter()
+                .filter_map(|outer| Some(Path::new(&outer.store).join(at.strip_prefix(&outer.at).ok()?)));
+            if let Some(missing) = around.into_iter().find(|folder| !folder.is_dir()) {
+                let problem = format!(
+                    "`at` lies inside another mount; make the folder {}, or choose another `at`",
+                    missing.display()
+                );
+                return Err(file.mount_error(index, "at", problem).into());
+            }
+        }
         Ok(manifest)
     }
 
@@ -139,7 +141,7 @@ impl Resolver<'_> {
             manifest.mounts.extend(mount);
         }
         let home = self.home();
-        if manifest.mounts.iter().any(|mount| Path::new(&mount.at) == home) {
+        if manifest.mounts.iter().any(|mount| home.starts_with(&mount.at)) {
             return Ok(());
         }
         let seed = task_folder.join("home");
@@ -189,6 +191,12 @@ impl Resolver<'_> {
             ..Mount::default()
         }))
     }
+}
+
+fn continued(earlier: &Grant) -> (Manifest, bool) {
+    let mut manifest = earlier.claims.manifest.clone();
+    manifest.mounts.retain(|mount| !mount.is_implicit());
+    (manifest, earlier.row.default_manifest)
 }
 
 /// Catches another user's home, as under `sudo`. Containers keep projects right under `/home` too.

@@ -5,6 +5,7 @@
 //! added and removed from A to B and from B to C add up to those from A to C. If C lacks a line
 //! that the host added, or brings back one that it removed, the direct way is shorter.
 
+use similar::{Algorithm, DiffOp};
 use xxhash_rust::xxh3::xxh3_64;
 
 /// Larger files get no outline, and any edit to them on both sides is a conflict.
@@ -40,7 +41,16 @@ pub fn contains_edit(origin: &[u8], hosts: &[u8], tasks: &[u8]) -> bool {
         let hosts_edit = distance(origin, hosts).filter(|&lines| lines > 0)?;
         Some(hosts_edit + distance(hosts, tasks)? == distance(origin, tasks)?)
     };
-    proven().unwrap_or(false)
+    proven().unwrap_or(false) && !refills_a_gap(origin, hosts, tasks)
+}
+
+/// New lines just where the host removed some may be the removed ones, edited.
+fn refills_a_gap(origin: &[LineHash], hosts: &[LineHash], tasks: &[LineHash]) -> bool {
+    let edits = |from, to| similar::capture_diff_slices(Algorithm::Myers, from, to).into_iter();
+    let removal = |edit| if let DiffOp::Delete { new_index, .. } = edit { Some(new_index) } else { None };
+    let gaps: Vec<usize> = edits(origin, hosts).filter_map(removal).collect();
+    let additions = edits(hosts, tasks).filter(|edit| matches!(edit, DiffOp::Insert { .. } | DiffOp::Replace { .. }));
+    additions.map(|edit| edit.old_range()).any(|at| gaps.iter().any(|gap| (at.start..=at.end).contains(gap)))
 }
 
 /// The fewest lines to add and remove, by Myers' greedy search. Diff libraries trade this exact
@@ -80,6 +90,8 @@ mod tests {
             ("abc", "abcH", "TbcH", true),
             ("abc", "ac", "acT", true),
             ("abc", "aXc", "abcT", false),
+            ("abc", "ac", "aBc", false),
+            ("abc", "ac", "ABC", false),
             ("abc", "ab", "abcT", false),
             ("abc", "abcH", "abcT", false),
             ("abc", "aXc", "aYc", false),

@@ -106,7 +106,7 @@ impl StateFolder {
                 }
                 None => {
                     let secret = disk::random_bytes();
-                    disk::replace_durably(&path, &secret).map(|_| secret)
+                    disk::replace_durably(&path, &secret).map(|()| secret)
                 }
             }
         };

@@ -131,7 +131,7 @@ impl Work<'_> {
     /// The meter, with the overlays of all mounts counted.
     pub fn meter(&mut self) -> Result<Arc<Meter>> {
         for mount in &self.grant.clone().claims.manifest.mounts {
-            if self.overlay_folder(mount).exists() {
+            if !self.loaded.workspaces.contains_key(&mount.name) && self.overlay_folder(mount).exists() {
                 self.workspace(mount)?;
             }
         }
@@ -144,7 +144,17 @@ impl Work<'_> {
 
     pub fn workspace(&mut self, mount: &Mount) -> Result<SharedWorkspace> {
         if let Some((workspace, _)) = self.loaded.workspaces.get(&mount.name) {
-            return Ok(workspace.clone());
+            if workspace.lock().source.store().is_at_its_path() {
+                return Ok(workspace.clone());
+            }
+            let replaced = || {
+                format!(
+                    "{} was moved or replaced while task {} had it mounted\nEnd that mount, and try again.",
+                    mount.store, self.task.name
+                )
+            };
+            self.task.wait_for_unmount(|name| name == mount.name).map_err(|_| Error::Precondition(replaced()))?;
+            self.loaded.workspaces.remove(&mount.name).into_iter().for_each(|(old, _)| old.lock().overlay.retire());
         }
         let open = || -> std::io::Result<Workspace> {
             let store = self.open_store(Path::new(&mount.store))?;

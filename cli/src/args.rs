@@ -71,7 +71,7 @@ pub struct GrantSource {
     /// The task's rules [default: its earlier ones, or all of the enclosing project]
     #[arg(long, value_name = "FILE")]
     pub manifest: Option<PathBuf>,
-    /// Start with that task's scratch and ignored files, such as installed dependencies
+    /// Start with that task's home, scratch and ignored files, such as installed dependencies
     #[arg(long, value_name = "TASK")]
     pub from: Option<TaskName>,
 }

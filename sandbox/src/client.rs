@@ -6,6 +6,7 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::path::Path;
 use std::process::{Child, Command, Stdio};
+use std::sync::Arc;
 
 use leasefs_fuse_client::{Owner, socket};
 use rustix::event::{PollFd, PollFlags};
@@ -39,6 +40,7 @@ pub enum Ending {
     Exited {
         code: u8,
         others_remain: bool,
+        interrupt: Option<Interrupt>,
     },
     NotStarted {
         code: u8,
@@ -48,6 +50,27 @@ pub enum Ending {
     Cut {
         reason: String,
     },
+}
+
+/// The command died of `SIGINT`. A shell leaves its loop only if its child does so too.
+#[derive(Debug, Clone, Copy)]
+pub struct Interrupt {
+    /// The Ctrl-C went to the sandbox's terminal, so the caller's process group has not had it.
+    was_typed: bool,
+}
+
+impl Interrupt {
+    /// Ends this process as the command ended.
+    pub fn pass_on(self) {
+        let signal = rustix::process::Signal::INT;
+        let sent = if self.was_typed {
+            rustix::process::kill_current_process_group(signal)
+        } else {
+            rustix::process::kill_process(rustix::process::getpid(), signal)
+        };
+        // The exit code says the same.
+        sent.ok();
+    }
 }
 
 /// A place in a running sandbox.
@@ -104,6 +127,10 @@ impl Sandbox {
         let ending = self.attend(job, &mut relays, &mut terminal).step("run the command")?;
         let relayed = relays.finish();
         drop(terminal);
+        for signal in GROUP_SIGNALS.into_iter().chain(PROCESS_SIGNALS) {
+            signal_hook::flag::register_conditional_default(signal, Arc::new(true.into()))
+                .step("restore the signals")?;
+        }
         if let Some(launcher) = self
             .launcher
             .as_mut()
@@ -120,7 +147,12 @@ impl Sandbox {
             SignalDelivery::with_pipe(woken, waker, SignalOnly, GROUP_SIGNALS.iter().chain(&PROCESS_SIGNALS))?;
         let mut keyboard = terminal::keyboard();
         let mut may_suspend = keyboard.is_some();
-        let streams = relays.streams(geteuid().is_root().then_some(NOBODY))?;
+        let streams = match relays.streams(geteuid().is_root().then_some(NOBODY)) {
+            Ok(streams) => streams,
+            Err(error) => {
+                return Ok(Ending::NotStarted { code: 125, reason: format!("cannot start the command: {error}") });
+            }
+        };
         // A sandbox that has just ended explains itself in its last report.
         let order = |order: Order, descriptors: &[_]| send(&self.socket, &order, descriptors).ok();
         order(
@@ -130,7 +162,7 @@ impl Sandbox {
         drop(streams);
 
         // Init kills a leader that does not report, and the command with it.
-        let mut ending = Ending::Exited { code: 128 + 9, others_remain: false };
+        let mut ending = Ending::Exited { code: 128 + 9, others_remain: false, interrupt: None };
         loop {
             let mut waits = [PollFd::new(&self.socket, PollFlags::IN), PollFd::new(signals.get_read(), PollFlags::IN)];
             rustix::io::retry_on_intr(|| rustix::event::poll(&mut waits, None))?;
@@ -167,9 +199,13 @@ impl Sandbox {
                     signal_hook::low_level::emulate_default_handler(SIGTSTP)?;
                 }
                 (Report::Exited(exit_code), Ending::Exited { code, .. }) => *code = exit_code,
+                (Report::Killed { signal }, Ending::Exited { code, interrupt, .. }) => {
+                    *code = 128 + signal as u8;
+                    *interrupt = (signal == SIGINT).then(|| Interrupt { was_typed: relays.saw_ctrl_c() });
+                }
                 (Report::NotStarted { code, reason }, _) => ending = Ending::NotStarted { code, reason },
-                (Report::Left { others_remain }, &mut Ending::Exited { code, .. }) => {
-                    return Ok(Ending::Exited { code, others_remain });
+                (Report::Left { others_remain }, &mut Ending::Exited { code, interrupt, .. }) => {
+                    return Ok(Ending::Exited { code, others_remain, interrupt });
                 }
                 (Report::Left { .. }, _) => return Ok(ending),
                 (Report::Ended(reason), _) => return Ok(Ending::Cut { reason }),

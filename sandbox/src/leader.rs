@@ -62,8 +62,8 @@ fn serve(socket: &UnixStream) -> io::Result<Report> {
         match rustix::io::retry_on_intr(|| rustix::process::wait(WaitOptions::UNTRACED))? {
             Some((pid, status)) if pid == command && status.stopped() => send(socket, &Report::Stopped, &[])?,
             Some((pid, status)) if pid == command => {
-                let code = status.exit_status().or(status.terminating_signal().map(|signal| 128 + signal));
-                return Ok(Report::Exited(code.unwrap_or(1) as u8));
+                let exited = Report::Exited(status.exit_status().unwrap_or(1) as u8);
+                return Ok(status.terminating_signal().map_or(exited, |signal| Report::Killed { signal }));
             }
             _ => {}
         }
@@ -90,6 +90,10 @@ fn execute(job: &Job, [stdin, stdout, stderr]: [OwnedFd; 3]) -> Report {
     let error = command.stdin(stdin).stdout(stdout).stderr(stderr).exec();
     let program = program.display();
     match error.kind() {
+        io::ErrorKind::NotFound if program.to_string().contains(' ') => Report::NotStarted {
+            code: 127,
+            reason: format!("{program}: command not found\nFor a shell line, use `leasefs run -- sh -c LINE`."),
+        },
         io::ErrorKind::NotFound => Report::NotStarted {
             code: 127,
             reason: format!(

@@ -21,7 +21,7 @@ mod stdio;
 mod syscalls;
 mod terminal;
 
-pub use client::{Ending, Sandbox, inner_user};
+pub use client::{Ending, Interrupt, Sandbox, inner_user};
 pub use error::SandboxError;
 pub use launcher::{LAUNCHER_ARGUMENT, launcher_main};
 pub use messages::{Job, MountPoint, Spec};

@@ -70,6 +70,9 @@ pub enum Report {
     Terminal,
     Stopped,
     Exited(u8),
+    Killed {
+        signal: i32,
+    },
     NotStarted {
         code: u8,
         reason: String,

@@ -73,7 +73,10 @@ pub fn mount_workspaces(spec: &Spec, owner: Owner, devices: Vec<Device>, attachm
     let mut mounts: Vec<_> = spec.mounts.iter().zip(devices).zip(attachments).collect();
     mounts.sort_by_key(|((mount, _), _)| &mount.at);
     for ((mount, device), attachment) in mounts {
-        fs::create_dir_all(&mount.at).step(format!("make the mount point {}", mount.at.display()))?;
+        fs::create_dir_all(&mount.at).step(format!(
+            "make the mount point {} (in a system folder, `at` must exist on the host)",
+            mount.at.display()
+        ))?;
         device.mount(&mount.at, owner)?;
         attachment.hand_over(device)?;
     }

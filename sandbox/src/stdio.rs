@@ -7,6 +7,8 @@ use std::fs::File;
 use std::io::{self, IsTerminal, PipeReader, PipeWriter, Read, Seek, SeekFrom, Write};
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread::JoinHandle;
 
 use rustix::event::{PollFd, PollFlags};
@@ -14,6 +16,7 @@ use rustix::fs::OFlags;
 
 use crate::terminal::Terminal;
 
+const CTRL_C: u8 = 3;
 const PIPE_FILESYSTEM: u64 = 0x5049_5045;
 
 /// The threads that copy between the user's streams and the command's.
@@ -21,11 +24,12 @@ pub struct Relays {
     threads: Vec<JoinHandle<io::Result<()>>>,
     /// Dropping the writer stops the relays of input.
     stop: (PipeReader, PipeWriter),
+    ctrl_c: Arc<AtomicBool>,
 }
 
 impl Relays {
     pub fn new() -> io::Result<Self> {
-        Ok(Self { threads: Vec::new(), stop: io::pipe()? })
+        Ok(Self { threads: Vec::new(), stop: io::pipe()?, ctrl_c: Arc::default() })
     }
 
     /// What to give the command as stdin, stdout and stderr. `host_uid` is set if the command runs
@@ -72,7 +76,14 @@ impl Relays {
         self.spawn(move || drain(master, screen).or(Ok(())))?;
         let Some(keyboard) = &terminal.keyboard else { return Ok(()) };
         let (keyboard, master, stop) = (keyboard.try_clone()?, terminal.master.try_clone()?, self.stop.0.try_clone()?);
-        self.spawn(move || feed(&keyboard, &master, &stop).map(drop).or(Ok(())))
+        let ctrl_c = self.ctrl_c.clone();
+        let watch = move |keys: &[u8]| ctrl_c.store(keys.contains(&CTRL_C), Ordering::Relaxed);
+        self.spawn(move || feed(&keyboard, &master, &stop, watch).map(drop).or(Ok(())))
+    }
+
+    /// Whether it was among the last keys typed.
+    pub fn saw_ctrl_c(&self) -> bool {
+        self.ctrl_c.load(Ordering::Relaxed)
     }
 
     fn feed_from_file(&mut self, mut file: File) -> io::Result<OwnedFd> {
@@ -80,7 +91,7 @@ impl Relays {
         rustix::fs::fcntl_setfl(&writer, OFlags::NONBLOCK)?;
         let (unread, mut stop) = (reader.try_clone()?, self.stop.0.try_clone()?);
         self.spawn(move || {
-            let unsent = feed(&file, &File::from(OwnedFd::from(writer)), &stop)?;
+            let unsent = feed(&file, &File::from(OwnedFd::from(writer)), &stop, |_| {})?;
             io::copy(&mut stop, &mut io::sink())?;
             // What the command did not read is left for whoever reads the file next.
             let unused = unsent as i64 + rustix::io::ioctl_fionread(&unread)? as i64;
@@ -118,7 +129,7 @@ fn drain(mut from: impl Read, mut to: File) -> io::Result<()> {
 }
 
 /// Copies until `from` ends or `stop` does. Returns how many bytes were read and not passed on.
-fn feed(mut from: &File, mut to: &File, stop: &PipeReader) -> io::Result<usize> {
+fn feed(mut from: &File, mut to: &File, stop: &PipeReader, watch: impl Fn(&[u8])) -> io::Result<usize> {
     let is_ready = |file: &File, event| -> io::Result<bool> {
         let mut waits = [PollFd::new(stop, PollFlags::IN), PollFd::new(file, event)];
         rustix::io::retry_on_intr(|| rustix::event::poll(&mut waits, None))?;
@@ -128,6 +139,7 @@ fn feed(mut from: &File, mut to: &File, stop: &PipeReader) -> io::Result<usize> 
     while is_ready(from, PollFlags::IN)? {
         let len = from.read(&mut bytes)?;
         let mut unsent = &bytes[..len];
+        watch(unsent);
         while !unsent.is_empty() && is_ready(to, PollFlags::OUT)? {
             unsent = &unsent[to.write(unsent)?..];
         }

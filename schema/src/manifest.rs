@@ -52,6 +52,7 @@ pub struct Mount {
     #[serde(default, skip_serializing_if = "String::is_empty")]
     pub name: String,
     /// A folder, relative to where the command runs.
+    #[serde(default = "default_store")]
     pub store: String,
     /// Where the sandbox shows it. The default is the folder's own path.
     #[serde(default, skip_serializing_if = "String::is_empty")]
@@ -106,6 +107,10 @@ impl Default for Quota {
 
 fn default_expiry() -> Period {
     Period(Duration::from_secs(24 * 60 * 60))
+}
+
+fn default_store() -> String {
+    ".".into()
 }
 
 fn default_toolchains() -> bool {

@@ -3,6 +3,7 @@
 use std::fmt;
 use std::ops::Range;
 
+use serde::Deserialize;
 use toml::Spanned;
 use toml::de::{DeTable, DeValue};
 
@@ -55,12 +56,16 @@ impl ManifestFile<'_> {
         if self.text.len() > MAX_MANIFEST_BYTES {
             return Err(self.error(None, "a manifest is limited to 1 MiB; use globs to shorten it".into()));
         }
-        let mut manifest: Manifest =
-            toml::from_str(self.text).map_err(|error| self.error(error.span(), explain(error.message())))?;
-        if manifest.version != 1 {
-            let span = self.locate(None, "version");
-            return Err(self.error(span, "this leasefs reads `version = 1` only".into()));
+        // Another version's keys would only be misjudged, so the version is checked first.
+        #[derive(Deserialize)]
+        struct Header {
+            version: u32,
         }
+        let unreadable = |error: toml::de::Error| self.error(error.span(), explain(error.message()));
+        if toml::from_str::<Header>(self.text).map_err(unreadable)?.version != 1 {
+            return Err(self.error(self.locate(None, "version"), "this leasefs reads `version = 1` only".into()));
+        }
+        let mut manifest: Manifest = toml::from_str(self.text).map_err(unreadable)?;
         if !(1..=MAX_MOUNTS).contains(&manifest.mounts.len()) {
             let span = self.locate(None, "mount");
             return Err(self.error(span, format!("a manifest needs from 1 to {MAX_MOUNTS} [[mount]] tables")));
@@ -133,6 +138,9 @@ fn explain(message: &str) -> String {
         if let Some((_, advice)) = UNENFORCED.iter().find(|(known, _)| *known == key) {
             return format!("this version cannot enforce `{key}`; {advice}");
         }
+        if ["agent", "intent", "expires", "toolchains"].contains(&key) {
+            return format!("`{key}` belongs at the top of the file, above the first [[mount]]");
+        }
         let known: Vec<&str> = quoted.collect();
         let likeness = |other: &str| strsim::normalized_damerau_levenshtein(&key.to_lowercase(), other);
         return match known.iter().max_by(|a, b| likeness(a).total_cmp(&likeness(b))) {
@@ -143,7 +151,6 @@ fn explain(message: &str) -> String {
     match (message.starts_with("missing field"), quoted.next()) {
         (true, Some("version")) => "`version` is missing; put `version = 1` on the first line".into(),
         (true, Some("mount")) => "there is no mount; add [[mount]] with `store = \".\"` and its rules".into(),
-        (true, Some("store")) => "this mount has no `store`; add `store = \".\"` for the current folder".into(),
         _ if message.contains("map, expected a sequence") => "expected a list; a mount's header is [[mount]]".into(),
         _ => message.replace("expected a sequence", "expected a list in brackets, such as [\"src\"]"),
     }
@@ -190,6 +197,7 @@ mod tests {
             ("2 GiB", "lots", "m.toml:7:9: invalid value"),
             ("version = 1", "version = 2", "m.toml:1:11: this leasefs reads `version = 1` only"),
             ("version = 1", "", "`version` is missing"),
+            ("[quota]", "intent = 'x'\n[quota]", "m.toml:6:1: `intent` belongs at the top"),
             ("[[mount]]", "[mount]", "a mount's header is [[mount]]"),
             ("[quota]", "[[mount]]\nstore = 'b'\n[quota]", "m.toml:6:1: every mount after the first needs a `name`"),
         ];

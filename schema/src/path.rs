@@ -182,7 +182,7 @@ pub struct TaskName(String);
 #[derive(Debug, thiserror::Error)]
 #[error(
     "{0:?} cannot be a name: use up to {MAX_TASK_NAME_BYTES} letters, digits, `-`, `_` and single \
-     dots, starting with a letter or digit"
+     dots, starting with a letter or digit and not ending in `.lock`"
 )]
 pub struct BadName(String);
 
@@ -192,7 +192,8 @@ pub(crate) fn check_label(name: &str) -> Result<(), BadName> {
         && name.starts_with(|first: char| first.is_ascii_alphanumeric())
         && name.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c))
         && !name.contains("..")
-        && !name.ends_with('.');
+        && !name.ends_with('.')
+        && !name.ends_with(".lock");
     if valid { Ok(()) } else { Err(BadName(name.chars().take(80).collect())) }
 }
 

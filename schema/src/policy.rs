@@ -116,6 +116,16 @@ pub enum Hold {
     LinkToHidden,
     #[error("makes a bare git repository")]
     BareRepository,
+    #[error("moved to a path that is left out")]
+    MovedToLeftOut,
+    #[error("moved out of a path that git ignores")]
+    MovedFromIgnored,
+    #[error("undoes what the host has committed since the task began")]
+    UndoesHostCommit,
+    #[error("committed without the host's git filter")]
+    Unfiltered,
+    #[error("a submodule's commit, which the host may lack")]
+    Submodule,
 }
 
 impl Policy {

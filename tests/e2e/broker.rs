@@ -6,7 +6,7 @@ use crate::world::{World, eventually};
 fn twenty_commands_at_once_start_one_broker() {
     let world = World::new();
     world
-        .sh("for i in {1..20}; do leasefs run --name t$i -- touch f$i & done; for i in {1..20}; do wait -n; done
+        .sh("for i in {1..20}; do spawn leasefs run --name t$i -- touch f$i; done; join
             grep -c serving $LEASEFS_HOME/broker.log | is 1; leasefs ls --json | grep -c '\"state\"' | is 20")
         .ok();
     world.sh("leasefs serve").exits(1).says("already");

@@ -196,3 +196,41 @@ fn several_mounts_commit_together() {
     world.sh("echo host >$WORLD/out/result; leasefs commit t").exits(3);
     world.sh("test ! -e here; echo 1 >$WORLD/out/result; leasefs commit t out:result; test ! -e here; leasefs commit t; cmp here $WORLD/out/result").ok();
 }
+
+#[test]
+fn half_of_a_move_is_held() {
+    let world =
+        World::with_repository("printf 'build\\n/app/local.yml\\n' >.gitignore; mkdir app; touch app/{a,local.yml}");
+    world.sh("echo only-copy >notes; echo SECRET >.env").ok();
+    for script in ["mkdir build; mv notes build/", "mv notes .env", "mv notes .git/"] {
+        world.run("--commit --rm", script).exits(4).says("D notes  held: moved to a path that is left out");
+    }
+    world
+        .run("--commit --rm", "mv app web")
+        .exits(4)
+        .says("A web/local.yml  held: moved out of a path that git ignores");
+    world.inside("mkdir build; mv notes build/").ok();
+    world.sh("leasefs commit t notes build; is only-copy <build/notes").ok();
+}
+
+#[test]
+fn what_a_task_committed_under_a_secrets_name_stays_its_to_change() {
+    let world = World::new();
+    for (script, expected) in [("echo 1 >.env.example", "1"), ("echo 2 >.env.example", "2"), ("rm .env.example", "")] {
+        world.run("--name t --commit", script).exits(0).says("Committed 1 change");
+        world.sh(&format!("find . -type f -exec cat {{}} + | is '{expected}'")).ok();
+    }
+    world.run("--name t --commit", "echo 3 >.env").ok();
+    world.sh("echo SECRET >.env").ok();
+    world.run("--name t --commit", "cat .env; echo 4 >.env").exits(0).never_says("SECRET").says("hidden on the host");
+    assert_eq!(world.read(".env"), "SECRET\n");
+}
+
+#[test]
+fn after_a_commit_what_was_only_touched_follows_the_host_again() {
+    let world = World::new();
+    world.sh("echo 1 | tee a b").ok();
+    world.inside("touch a b").ok();
+    world.sh("rm a; echo 2 >b; leasefs commit t").ok();
+    world.inside("ls | is b; is 2 <b").ok();
+}

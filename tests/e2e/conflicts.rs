@@ -27,7 +27,10 @@ fn each_meeting_of_two_changes_has_its_outcome() {
         ("cat f", "echo host >>f", "echo task >>f", Some("1 2 3 4 5 host task")),
         ("cat f", "sed -i /5/d f", "seq 6 >f", None),
         ("cat f", "echo host >>f", "rm f", None),
-        ("cat f", "echo host >>f", "mv f g", None),
+        ("cat f", "echo host >>f", "mv f g", Some("1 2 3 4 5 host")),
+        ("cat f", "echo host >>f", "mv f g; echo task >g", None),
+        ("cat f", "sed -i /3/d f", "seq 5 | sed s/3/three/ >f", None),
+        ("cat big", "printf x | dd of=big conv=notrunc", "chmod +x big", Some("1 2 3 4 5")),
         ("cat f", "echo host >f", "echo x >other", Some("host")),
         ("cat f", "rm f", "echo task >f", None),
         ("cat f", "cp f g; mv g f; touch f", "echo task >f", Some("task")),
@@ -55,8 +58,9 @@ fn each_meeting_of_two_changes_has_its_outcome() {
         let commit = world.sh("leasefs commit t");
         assert_eq!(commit.code, if expected.is_some() { 0 } else { 3 }, "{first} / {hosts} / {second}: {commit:?}");
         world
-            .sh(&expected
-                .map_or("diff -r --no-dereference . $WORLD/before".into(), |text| format!("xargs <f | is '{text}'")))
+            .sh(&expected.map_or("diff -r --no-dereference . $WORLD/before".into(), |text| {
+                format!("cat [fg] | xargs | is '{text}'")
+            }))
             .ok();
     }
 }
@@ -82,4 +86,24 @@ fn of_two_tasks_that_commit_at_once_one_wins_whole() {
         world.run(&format!("--name {name}"), &format!("echo {name} | tee *")).ok();
     }
     world.sh("for t in a b; do (leasefs commit $t >/dev/null 2>&1 && echo 0 || echo $?) & done | sort | xargs | is '0 3'; cat * | uniq | wc -l | is 1").ok();
+}
+
+#[test]
+fn the_hosts_chmod_survives_a_rewrite_and_a_hard_link() {
+    let world = World::new();
+    world.sh("echo 1 | tee rewritten linked").ok();
+    world.run("--name t --commit", "ln linked twin").ok();
+    world.inside("cat rewritten").ok();
+    world.sh("chmod +x rewritten linked; echo host >>twin").ok();
+    world.run("--name t --commit", "echo 2 >new; mv new rewritten").ok();
+    world.run("--name t --commit", "touch other").ok();
+    world.sh("test -x rewritten -a -x linked").ok();
+    world.run("--name t --commit", "echo task >>twin").exits(3);
+}
+
+#[test]
+fn a_commit_goes_to_the_folder_that_has_the_projects_path_now() {
+    let world = World::new();
+    world.inside("echo 1 >a").ok();
+    world.sh("cd ..; mv project old; mkdir project; leasefs commit t; test -e project/a -a ! -e old/a").ok();
 }

@@ -151,7 +151,7 @@ fn a_branch_goes_through_the_gate() {
     world.sh("echo SECRET >.env; printf '#!/bin/sh\\ntouch $WORLD/ran\\n' >.git/hooks/reference-transaction; chmod +x .git/hooks/*").ok();
     world.inside("git config core.fsmonitor 'touch /tmp/leasefs-ran'; git config core.fsmonitor false; mkdir .husky; touch .husky/x; git add .; git commit -qm add; git rm -qr .husky; git commit -qm remove").ok();
     let held = world.sh("leasefs commit t --branch").exits(4).says(".husky/x  held").stderr;
-    let digest = held.split_whitespace().last().unwrap();
+    let digest = held.split_once("--digest ").unwrap().1.lines().next().unwrap();
     world.inside("git commit -q --amend -m reworded").ok();
     world.sh(&format!("leasefs commit t --branch --approve --digest {digest}")).exits(1);
     world
@@ -191,4 +191,36 @@ fn discard_names_the_commits_and_stashes_that_go() {
         .says("the fix")
         .says("an idea");
     world.sh("leasefs discard t").exits(0).says("the fix").says("an idea");
+}
+
+#[test]
+fn git_inside_cannot_quietly_undo_a_commit_of_the_hosts() {
+    for script in ["git clean -qfd", "git checkout -q .", "git stash -qu"] {
+        let world = World::with_repository("echo 1 >a");
+        world.inside("git status").ok();
+        world.sh("echo 2 | tee a new; git add .; git commit -qm host").ok();
+        world.run("--name t --commit", script).exits(4).says("undoes what the host has committed");
+    }
+}
+
+#[test]
+fn a_branch_holds_what_the_hosts_git_would_have_treated_otherwise() {
+    let world = World::with_repository("git config filter.crypt.clean rev; echo '*.enc filter=crypt' >.gitattributes");
+    world
+        .inside(
+            "echo plain >a.enc; git init -q sub; git -C sub commit -qm x --allow-empty; git add .; git commit -qm x",
+        )
+        .ok();
+    world
+        .sh("leasefs commit t --branch")
+        .exits(4)
+        .says("a.enc  held: committed without the host's git filter")
+        .says("sub  held: a submodule");
+}
+
+#[test]
+fn a_task_whose_commits_have_not_landed_is_not_removed_with_its_commit() {
+    let world = World::with_repository("echo 1 >a");
+    world.run("--name t --commit --rm", "echo 2 >a; git stash -q; touch b").exits(0).says("is kept");
+    world.sh("git commit -q --amend -m other; git reflog expire --expire=now --all; git gc -q --prune=now; leasefs show t").exits(0).says("has lost commit");
 }

@@ -32,7 +32,7 @@ fn follows_the_host(world: &World) {
         "git checkout -q main",
     ];
     for edit in edits {
-        let expected = world.sh(&format!("{edit}; {VIEW}")).ok();
+        let expected = world.sh(&format!("({edit}) >/dev/null; {VIEW}")).ok();
         shell.comes_to_see(VIEW, expected.trim_end());
     }
     world.sh("echo SECRET >.env; echo done >a").ok();

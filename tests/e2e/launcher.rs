@@ -112,7 +112,9 @@ fn signals_reach_the_command() {
 fn the_whole_tree_ends_with_the_command_its_run_or_its_broker() {
     let world = World::new();
     let endings: [&dyn Fn(&mut crate::world::Shell); 3] =
-        [&|shell| drop(shell.exit_code()), &|shell| shell.process.kill().unwrap(), &|_| world.kill_broker()];
+        [&|shell| assert_eq!(shell.exit_code(), Some(0)), &|shell| shell.process.kill().unwrap(), &|_| {
+            world.kill_broker()
+        }];
     for end in endings {
         let (mut shell, marker) = (world.shell(), marker());
         shell.ask(&format!("(trap '' TERM HUP; setsid sleep {marker} &); sleep {marker} &"));
@@ -135,13 +137,14 @@ fn a_second_run_joins_the_live_sandbox() {
         .says("is kept");
     assert!(processes(&marker).is_empty());
     assert_eq!(first.ask("cat f"), "2");
+    world.sh("mkdir $WORLD/other; cd $WORLD/other; leasefs run --name t -- true").exits(125).says("belongs to");
     world.manifest("", "read = ['**']");
     world.run("--name t --manifest $WORLD/m.toml", "true").exits(125).says("is running");
     let mut second = world.shell();
     assert_eq!(first.exit_code(), Some(0));
     assert_eq!(second.ask("cat /tmp/note"), "shared");
     drop(second);
-    world.sh("for i in {1..8}; do leasefs run --name t -- sh -c 'echo x >>count' & done; for i in {1..8}; do wait -n; done").ok();
+    world.sh("for i in {1..8}; do spawn leasefs run --name t -- sh -c 'echo x >>count'; done; join").ok();
     world.inside("wc -l <count | is 8; test ! -e /tmp/note").ok();
 }
 

@@ -34,7 +34,9 @@ fn pjdfstest_passes() {
 #[test]
 fn fsx_finds_no_fault_in_100_000_operations() {
     let world = World::new();
-    let weights = "close_open read write mapread mapwrite invalidate truncate posix_fallocate punch_hole sendfile posix_fadvise copy_file_range";
+    // Not `posix_fallocate`, which fsx sometimes calls with a length of 0 and then fails on any disk.
+    let weights =
+        "close_open read write mapread mapwrite invalidate truncate punch_hole sendfile posix_fadvise copy_file_range";
     let weights: String = weights.split(' ').map(|name| format!("{name} = 1\n")).collect();
     std::fs::write(world.root().join("fsx.toml"), format!("[weights]\n{weights}fsync = 0.02\n")).unwrap();
     world.sh("seq 50000 >from-the-store").ok();

@@ -21,7 +21,7 @@ fn the_call_that_passes_a_quota_is_the_one_that_fails() {
         .ok();
     world.inside("fails 'quota exceeded' touch 12").ok();
     world.sh("leasefs commit t").ok();
-    world.inside("touch {21..30}").ok();
+    world.inside("touch {21..28}").ok();
 }
 
 #[test]
@@ -45,8 +45,8 @@ fn racing_writers_fill_a_quota_exactly() {
     world.grant("write = ['**']; [quota]; bytes = '10 MiB'");
     world
         .inside(
-            "for i in 1 2 3 4; do for at in . ~; do fails 'quota exceeded' dd if=/dev/zero of=$at/f$i bs=4096 & done; done
-            for i in {1..8}; do wait -n; done; cat f? ~/f? | wc -c | is 10485760",
+            "for i in 1 2 3 4; do for at in . ~; do spawn fails 'quota exceeded' dd if=/dev/zero of=$at/f$i bs=4096; done; done
+            join; cat f? ~/f? | wc -c | is 10485760",
         )
         .ok();
 }

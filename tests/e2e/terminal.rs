@@ -75,6 +75,9 @@ fn size_keys_and_job_control_work_as_without_it() {
     terminal.sees("/dev/pts/0").sees("30 100").resize(40, 120).sees("40 120");
     terminal.types("\x03").sees("host> ").types("echo code=$?\n").sees("code=130");
 
+    let in_a_loop = r#"bash -c 'for i in 1 2; do leasefs run -- sh -c "echo round$i; sleep 600"; done'"#;
+    terminal.types(&format!("{in_a_loop}\n")).sees("round1").types("\x03").sees("host> ");
+
     terminal.types("leasefs run -- sh -c 'echo go$((1+1)); read line; echo got-$line'\n").sees("go2");
     terminal
         .types("\x1a")
@@ -134,6 +137,7 @@ fn at_the_end_a_person_reviews_and_chooses() {
     };
     answer("echo one >committed", &[("r\n", "\x1b[32m+one"), ("c\n", "Committed")]);
     answer("touch kept", &[("\n", "unchanged")]);
+    answer("touch interrupted", &[("\x03", "^C")]);
     answer("touch discarded", &[("d\n", "whole word"), ("discard\n", "Discarded")]);
     answer("touch .gitmodules", &[("c\n", "whole word"), ("approve\n", "Committed")]);
     world.sh("ls -A | xargs | is '.gitmodules committed'").ok();

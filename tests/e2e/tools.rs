@@ -130,5 +130,7 @@ fn a_task_can_start_with_anothers_scratch_and_ignored_files() {
     world
         .sh("leasefs diff heir | is ''; leasefs discard t; leasefs stop; leasefs run --name heir -- cat src/a.o | is 2")
         .ok();
+    world.run("--name odd", "echo own >>.gitignore; rm gone; mkdir own gone; touch own/x gone/x.o").ok();
+    world.run("--name even --from odd", "is 1 <gone").exits(0).says("no changes");
     world.run("--name heir --from heir", "true").exits(125).says("exists");
 }

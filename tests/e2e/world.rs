@@ -18,11 +18,13 @@ const AS_USER: &str = r#"
     mount --bind "$WORLD/dev/fuse" /dev/fuse && exec setpriv --reuid "$0" --regid "$0" --clear-groups "$@""#;
 
 /// `fails TEXT COMMAND...` succeeds if the command fails and says TEXT. `is TEXT` checks its input.
+/// `spawn COMMAND...` starts one, and `join` succeeds if all of them do.
 const PRELUDE: &str = r#"
     fails() { local said; if said=$("${@:2}" 2>&1 </dev/null); then echo "did not fail: ${*:2}" >&2; return 1; fi
         [[ $said == *"$1"* ]] || { echo "${*:2}: said '$said', not '$1'" >&2; return 1; }; }
     is() { local got; got=$(cat); [[ $got == "$1" ]] || { echo "got '$got', not '$1'" >&2; return 1; }; }
-    trap 'echo "failed: $BASH_COMMAND" >&2' ERR; umask 022
+    spawn() { "$@" & spawned+=($!); }; join() { for pid in "${spawned[@]}"; do wait $pid; done; }
+    trap 'echo "failed in line $LINENO of the script: ${BASH_COMMAND%%[ =]*}" >&2' ERR; umask 022
 "#;
 
 pub struct World {
@@ -282,7 +284,10 @@ impl Shell {
     /// What the line prints, errors included.
     pub fn ask(&mut self, line: &str) -> String {
         writeln!(self.process.stdin.as_mut().unwrap(), "{line}\necho; echo END-OF-ANSWER").unwrap();
-        let lines = (&mut self.output).lines().map(Result::unwrap).take_while(|line| line != "END-OF-ANSWER");
+        let lines = (&mut self.output)
+            .split(b'\n')
+            .map(|line| String::from_utf8_lossy(&line.unwrap()).into_owned())
+            .take_while(|line| line != "END-OF-ANSWER");
         lines.collect::<Vec<_>>().join("\n").trim_end().to_owned()
     }
 

@@ -32,6 +32,7 @@ pub fn task(task: &Task) -> v1::Task {
         created_ms: grant.row.created_ms,
         expires_ms: grant.claims.expires_ms,
         mounts: mounts.collect(),
+        default_manifest: grant.row.default_manifest,
     }
 }
 
@@ -44,6 +45,7 @@ pub fn change_set(set: &ChangeSet, with_lines: bool) -> io::Result<v1::ChangeSet
         digest: set.digest(),
         unlanded: set.unlanded.clone(),
         notes: set.notes.clone(),
+        tip: set.tip.clone().unwrap_or_default(),
         ..Default::default()
     };
     for mount in &set.mounts {

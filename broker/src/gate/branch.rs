@@ -6,18 +6,20 @@
 use std::collections::BTreeMap;
 use std::io;
 
-use leasefs_schema::{Operation, RelPath};
+use leasefs_schema::{Hold, Operation, RelPath};
 
 use super::Selection;
 use super::change_set::{Bytes, Change, ChangeSet, MountChanges, SYMLINK_MODE, Side};
 use super::survey::judge;
 use super::task_git::{TaskGit, landed_tips, save_landed_tips};
 use crate::error::{Doing, Error, FsResult, Result};
-use crate::git::Repository;
-use crate::git::import::{Touched, Verified};
+use crate::git::import::Verified;
+use crate::git::{Repository, Touched};
 use crate::source::Found;
 use crate::task::{SharedWorkspace, Work};
 use crate::workspace::Workspace;
+
+const SUBMODULE_MODE: u32 = 0o160000;
 
 pub struct Proposal {
     host: Repository,
@@ -45,7 +47,13 @@ pub fn propose(
     let reading = || format!("read the commits of task {name}");
     let folders = TaskGit::all(&workspace.lock()).doing(reading)?;
     let Some(git) = folders.into_iter().find(|git| git.origin.work_tree.is_root()) else {
-        return Ok(Default::default());
+        return Ok((
+            ChangeSet {
+                notes: vec!["the task has not used the workspace's git folder".into()],
+                ..ChangeSet::default()
+            },
+            None,
+        ));
     };
     if let Some(reason) = &git.origin.withheld {
         return Err(Error::Precondition(format!(
@@ -60,6 +68,13 @@ pub fn propose(
     // Only commits that are on the branch now are taken as judged; an earlier one may be gone.
     let landed = on_branch.filter(|tip| landed_tips(work).is_ok_and(|landed| landed.contains(tip)));
     let known = [git.origin.refs.tips(), Vec::from_iter(landed)].concat();
+    if let Some(start) = git.origin.refs.head_id()
+        && host.git().answer(&["cat-file", "-e", start]).doing(reading)?.is_none()
+    {
+        return Err(Error::Precondition(format!(
+            "the host's repository has lost commit {start:.12}, on which task {name} built\n`leasefs commit {name}` still commits its files."
+        )));
+    }
     let commits = git.export(work).and_then(|objects| objects.verify(tip, &known)).doing(reading)?;
     let touched = commits.touched().doing(reading)?;
 
@@ -72,17 +87,35 @@ pub fn propose(
                 "a commit of task {name} changes {path}, which is hidden from it\nTake that path out of its commits, or commit its files instead."
             )));
         }
+        let is_submodule = touched.new_mode == SUBMODULE_MODE;
         let step = change_of(&commits, touched).doing(reading)?;
         let place = workspace.source.policy().place(&step.path);
         let hold = judge(&mut workspace, &place, &step).doing(reading)?;
         let change = changes.entry(step.path.clone()).or_insert_with(|| step.clone());
         // What one commit adds and another removes still reaches the host, so it stays listed.
         change.new = step.new.or(change.new.take().filter(|_| change.old.is_none()));
-        change.hold = change.hold.or(hold);
+        change.hold = change.hold.or(hold).or(is_submodule.then_some(Hold::Submodule));
     }
+    for path in host.filtered(changes.keys()).doing(reading)? {
+        changes
+            .get_mut(&path)
+            .filter(|change| change.new.is_some())
+            .map(|change| change.hold.get_or_insert(Hold::Unfiltered));
+    }
+    let by_host = git.origin.refs.head_id().and_then(|start| host.touched_since(start).ok()).unwrap_or_default();
+    let shared: Vec<_> = by_host
+        .iter()
+        .filter(|touched| changes.contains_key(&touched.path))
+        .map(|touched| touched.path.to_string())
+        .collect();
+    let notes = Vec::from_iter((!shared.is_empty()).then(|| {
+        format!(
+            "the host's HEAD has moved since the task began, and its changes to these may be in the task's commits: {}",
+            shared.join(", ")
+        )
+    }));
     let mut mount = MountChanges::new(String::new(), Default::default(), workspace.source.store().clone());
     mount.changes = changes.into_values().collect();
-    let notes = vec![format!("branch {} at {}", branch_name(work), commits.tip())];
     let set = ChangeSet { mounts: vec![mount], tip: Some(tip.clone()), notes, ..ChangeSet::default() };
     Ok((set, Some(Proposal { host: host.clone(), commits })))
 }

@@ -171,6 +171,15 @@ impl MountChanges {
         }
     }
 
+    /// The id that git gives this side's content.
+    pub fn blob_id(&self, path: &RelPath, side: Option<&Side>, hash: gix_hash::Kind) -> io::Result<gix_hash::ObjectId> {
+        let Some(side) = side else { return Ok(hash.null()) };
+        let mut hasher = gix_hash::io::Write::new(io::sink(), hash);
+        write!(hasher, "blob {}\0", side.size)?;
+        self.stream(path, side, &mut hasher)?;
+        hasher.hash.try_finalize().map_err(|error| io::Error::other(error.to_string()))
+    }
+
     pub fn read(&self, path: &RelPath, side: &Side) -> io::Result<Vec<u8>> {
         let mut bytes = Vec::new();
         self.stream(path, side, &mut bytes).map(|()| bytes)

@@ -9,7 +9,7 @@ use parking_lot::{Condvar, Mutex, MutexGuard};
 
 use super::change_set::{ChangeSet, Conflict};
 use super::survey::Survey;
-use super::{Selection, branch, intent, receipt, task_git};
+use super::{Selection, branch, host_git, intent, receipt, task_git};
 use crate::database::{Database, Receipt};
 use crate::error::{Doing, Error, Result};
 use crate::store::plan::StepError;
@@ -67,7 +67,7 @@ impl Reviewed {
         for (index, (mount, workspace)) in self.mounts.iter().zip(workspaces).enumerate() {
             let label = if index == 0 { String::new() } else { mount.name.clone() };
             let reviewing = || format!("review the changes to {}", mount.store);
-            let (changes, untouched) = Survey::new(workspace).run(label, &selected[index]).doing(reviewing)?;
+            let (mut changes, untouched) = Survey::new(workspace).run(label, &selected[index]).doing(reviewing)?;
             set.notes.extend(untouched.iter().map(|path| format!("the task has no change at {path}")));
             set.untouched.extend(untouched);
             let is_innermost =
@@ -78,7 +78,7 @@ impl Reviewed {
                     format!("{folder}/ stays on the host: it holds files that are hidden, left out or new")
                 }),
             );
-            set.notes.extend(task_git::withheld_histories(workspace).doing(reviewing)?);
+            set.notes.extend(host_git::hold_reversals(workspace, &mut changes).doing(reviewing)?);
             set.mounts.push(changes);
         }
         Ok(set)
@@ -117,6 +117,7 @@ impl Gate {
             let mut changes = reviewed.freeze(&mut workspaces, &Selection::default())?;
             changes.mounts.iter_mut().for_each(|mount| mount.changes.clear());
             settle(&mut workspaces, &changes, false)?;
+            intent::close(work)?;
         }
         Ok(())
     }
@@ -131,7 +132,7 @@ impl Gate {
         let reviewed = Reviewed::of(work)?;
         let _turn = self.take_turn(&reviewed.mounts);
         if selection.branch {
-            let (changes, proposal) = branch::propose(work, &reviewed.workspaces[0], selection)?;
+            let (mut changes, proposal) = branch::propose(work, &reviewed.workspaces[0], selection)?;
             let outcome = match (refusal(work, &changes, options)?, proposal) {
                 (Some(outcome), _) => outcome,
                 (None, None) => Outcome::NothingToCommit,
@@ -144,6 +145,7 @@ impl Gate {
                     }
                 },
             };
+            changes.unlanded = task_git::unlanded(work)?;
             return Ok((outcome, changes));
         }
 
@@ -168,9 +170,12 @@ impl Gate {
                 }
             }
         };
-        if matches!(outcome, Outcome::Committed(_) | Outcome::NothingToCommit) {
-            let everything = selection.paths.is_empty() && matches!(outcome, Outcome::Committed(_));
-            settle(&mut workspaces, &changes, everything)?;
+        match outcome {
+            Outcome::Committed(_) => {
+                settle(&mut workspaces, &changes, selection.paths.is_empty()).and_then(|()| intent::close(work))?
+            }
+            Outcome::NothingToCommit => settle(&mut workspaces, &changes, false)?,
+            _ => {}
         }
         drop(workspaces);
         // The commit stands even if a running mount is slow to catch up with it.
@@ -244,6 +249,7 @@ fn settle(workspaces: &mut [MutexGuard<Workspace>], changes: &ChangeSet, everyth
             .and_then(|()| if everything { workspace.forget_served() } else { Ok(()) })
             .doing(|| "update the task after its commit".into())?;
         workspace.overlay.tidy_at_rest();
+        workspace.overlay.begin_sync().run().doing(|| "sync the task after its commit".into())?;
     }
     Ok(())
 }

@@ -10,14 +10,14 @@ use leasefs_schema::RelPath;
 
 use super::change_set::{Bytes, Change, Conflict, Side, git_mode};
 use crate::outline::{MAX_OUTLINED_BYTES, contains_edit, outline};
-use crate::overlay::{Base, Body, Hash, Node, Overlay, Seen, Tie};
+use crate::overlay::{Base, Body, Hash, Ino, Node, Overlay, Seen, Tie};
 use crate::store::{Entry, Folder, Kind, Version};
 
 /// A larger file is not read again to confirm that an unchanged version has unchanged content.
 const MAX_CONFIRMED_BYTES: u64 = 16 << 20;
 
 pub enum Comparison {
-    /// The store needs no change. This is the task's hash, if it has a file there.
+    /// The store needs no change. With a hash, it has the very content that the task has.
     Unchanged(Option<Hash>),
     Changed(Box<Change>),
 }
@@ -86,14 +86,18 @@ struct Expected<'a> {
 impl<'a> Expected<'a> {
     fn of(seen: Option<&'a Seen>, base: Option<&'a Base>) -> Option<Self> {
         let is_what_was_seen = |base: &&Base| {
-            seen.is_none_or(|seen| seen.hash.zip(base.hash).map_or(seen.version == base.entry.version, |(a, b)| a == b))
+            seen.is_none_or(|seen| {
+                seen.hash.zip(base.hash).map_or(seen.entry.version == base.entry.version, |(a, b)| a == b)
+            })
         };
         match (seen, base.filter(is_what_was_seen)) {
             (_, Some(base)) => {
                 let hash = base.hash.or(seen.and_then(|seen| seen.hash));
                 Some(Self { kind: base.entry.kind, version: base.entry.version, hash, seen, base: Some(base) })
             }
-            (Some(&Seen { kind, version, hash, .. }), None) => Some(Self { kind, version, hash, seen, base: None }),
+            (Some(&Seen { entry: Entry { kind, version, .. }, hash, .. }), None) => {
+                Some(Self { kind, version, hash, seen, base: None })
+            }
             (None, None) => None,
         }
     }
@@ -109,6 +113,9 @@ impl<'a> Expected<'a> {
     }
 
     fn is_provably_kept(&self, overlay: &Overlay, host: &HostCopy, new: &Side) -> io::Result<bool> {
+        if host.entry.kind != Kind::Folder && !new.is_folder() && host.has_content(new.size, new.hash) {
+            return Ok(true);
+        }
         let Bytes::Overlay(content) = &new.bytes else { return Ok(false) };
         if self.kind != Kind::File || host.entry.version.size.max(new.size) > 4 * MAX_OUTLINED_BYTES {
             return Ok(false);
@@ -142,36 +149,48 @@ fn tasks_side(overlay: &Overlay, node: &Node) -> io::Result<Option<Side>> {
     })
 }
 
-/// `node` is the task's own at `path`, and `on_host` what the store has there now.
+/// The node that was at `path` in the store and that the task has moved elsewhere.
+pub fn moved_from<'a>(overlay: &'a Overlay, path: &RelPath) -> Option<(Ino, &'a Node)> {
+    let ino = overlay.base(path)?.copy?;
+    let is_elsewhere = |node: &&Node| !node.links.is_empty() && overlay.find(path).is_none_or(|(here, _)| here != ino);
+    overlay.node(ino).ok().filter(is_elsewhere).map(|node| (ino, node))
+}
+
+/// `own` is the task's node at `path`, and `on_host` what the store has there now.
 pub fn compare(
     overlay: &Overlay,
     store: &Folder,
     path: &RelPath,
-    node: Option<&Node>,
+    own: Option<(Ino, &Node)>,
     on_host: Option<Entry>,
 ) -> io::Result<Comparison> {
-    let base = overlay.base(path);
+    let (base, node) = (overlay.base(path), own.map(|(_, node)| node));
     let host = on_host.map(|entry| HostCopy { store, path, entry, hash: OnceCell::new() });
     let mut new = node.map(|node| tasks_side(overlay, node)).transpose()?.flatten();
-    let base_mode = base.map(|base| git_mode(base.entry.kind, base.entry.mode));
-    let unchanged = Ok(Comparison::Unchanged(new.as_ref().map(|new| new.hash)));
+    let mode_of = |entry: Entry| git_mode(entry.kind, entry.mode);
+    let base_mode = base.map(|base| mode_of(base.entry));
     match &mut new {
-        None if base.is_none() || host.is_none() => return unchanged,
+        None if base.is_none() || host.is_none() => return Ok(Comparison::Unchanged(None)),
         None => {}
+        Some(new)
+            if base_mode == Some(new.mode)
+                && (new.is_folder() || base.and_then(|base| base.hash) == Some(new.hash)) =>
+        {
+            return Ok(Comparison::Unchanged(None));
+        }
         Some(new) => {
-            if base_mode == Some(new.mode) {
-                if new.is_folder() || base.and_then(|base| base.hash) == Some(new.hash) {
-                    return unchanged;
-                }
-                // The task left the execute bit alone, so the host's say on it stands.
-                let on_host = on_host
-                    .filter(|entry| entry.kind == Kind::File && node.is_some_and(|node| node.kind() == Kind::File));
-                new.mode = on_host.map_or(new.mode, |entry| git_mode(entry.kind, entry.mode));
+            // Where the task left the execute bit as it found it, the host's say on it stands.
+            let is_rewritten = base.and_then(|base| base.copy) != own.map(|(ino, _)| ino);
+            let seen_mode = overlay.seen(path).filter(|_| is_rewritten).map(|seen| mode_of(seen.entry));
+            if let Some(entry) =
+                on_host.filter(|entry| entry.kind == Kind::File && node.map(Node::kind) == Some(Kind::File))
+                && [base_mode, seen_mode].contains(&Some(new.mode))
+            {
+                new.mode = mode_of(entry);
             }
-            if host.as_ref().is_some_and(|host| {
-                git_mode(host.entry.kind, host.entry.mode) == new.mode && host.has_content(new.size, new.hash)
-            }) {
-                return unchanged;
+            if host.as_ref().is_some_and(|host| mode_of(host.entry) == new.mode && host.has_content(new.size, new.hash))
+            {
+                return Ok(Comparison::Unchanged(Some(new.hash)));
             }
         }
     }
@@ -182,7 +201,16 @@ pub fn compare(
         (Some(_), None) => (Some(Conflict::Deleted), None),
         (Some(expected), Some(host)) if host.is(&expected) => (None, Some(host.side(expected.hash))),
         (Some(expected), Some(host)) => {
-            let is_kept = new.as_ref().map_or(Ok(false), |new| expected.is_provably_kept(overlay, host, new))?;
+            // The host's edit also lives on in a file that the task moved away.
+            let moved = moved_from(overlay, path)
+                .filter(|_| new.is_none())
+                .map(|(_, node)| tasks_side(overlay, node))
+                .transpose()?
+                .flatten();
+            let is_kept = new
+                .as_ref()
+                .or(moved.as_ref())
+                .map_or(Ok(false), |new| expected.is_provably_kept(overlay, host, new))?;
             ((!is_kept).then_some(Conflict::Changed), Some(host.side(host.hash())))
         }
     };

@@ -65,7 +65,8 @@ pub fn carry_out(
         plans().try_for_each(|(store, plan)| plan.sync(store, false)).doing(undoing)?;
         disk::rename_durably(&ready_path, &staging_path).doing(undoing)?;
     }
-    clean_up(plans(), &staging_path)?;
+    clean_up(plans())?;
+    remove(&staging_path)?;
     Ok(outcome)
 }
 
@@ -81,7 +82,7 @@ pub fn recover(work: &Work, database: &Database) -> Result<bool> {
         let stores = stores.collect::<io::Result<Vec<_>>>().doing(action)?;
         let plans = || stores.iter().zip(&intent.plans).filter_map(|(store, (_, plan))| Some((store.as_ref()?, plan)));
         if name == STAGING {
-            return clean_up(plans(), &path).map(|()| false);
+            return clean_up(plans()).and_then(|()| remove(&path)).map(|()| false);
         }
         for error in plans().flat_map(|(store, plan)| plan.resume(store)) {
             tracing::warn!(task = %work.task.name, %error, "this path of an interrupted commit stays in the task");
@@ -99,14 +100,20 @@ fn finish<'a>(
 ) -> Result<()> {
     plans.clone().try_for_each(|(store, plan)| plan.sync(store, false)).doing(|| "sync the committed files".into())?;
     database.save_receipt(&work.task.id, receipt)?;
-    clean_up(plans, &work.task.folder.join(READY))
+    clean_up(plans)
 }
 
-fn clean_up<'a>(mut plans: impl Iterator<Item = (&'a Folder, &'a Plan)>, intent: &Path) -> Result<()> {
-    let cleaned = plans.try_for_each(|(store, plan)| plan.clean_up(store)).and_then(|()| fs::remove_file(intent));
-    cleaned
-        .and_then(|()| intent.parent().map_or(Ok(()), disk::sync_folder))
-        .doing(|| "remove the commit's temporary files".into())
+/// Ends a commit that landed, once its overlays have durably caught up with it.
+pub fn close(work: &Work) -> Result<()> {
+    remove(&work.task.folder.join(READY))
+}
+
+fn remove(intent: &Path) -> Result<()> {
+    fs::remove_file(intent).and_then(|()| disk::sync_parent(intent)).doing(|| "close the commit".into())
+}
+
+fn clean_up<'a>(mut plans: impl Iterator<Item = (&'a Folder, &'a Plan)>) -> Result<()> {
+    plans.try_for_each(|(store, plan)| plan.clean_up(store)).doing(|| "remove the commit's temporary files".into())
 }
 
 fn edit<'a>(mount: &'a MountChanges, change: &'a Change) -> Edit<'a> {

@@ -7,6 +7,7 @@ mod branch;
 mod change_set;
 mod commit;
 mod compare;
+mod host_git;
 mod ignore;
 mod intent;
 mod links;

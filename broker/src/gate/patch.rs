@@ -72,7 +72,7 @@ impl<'a> FilePatch<'a> {
         }
         // Git checks a binary patch against the whole ids; for text they are a hint.
         let digits = if texts.is_some() { 7 } else { hash.len_in_hex() };
-        let [old_id, new_id] = self.sides.map(|side| self.blob_id(hash, side));
+        let [old_id, new_id] = self.sides.map(|side| self.mount.blob_id(self.path, side, hash));
         writeln!(out, "index {}..{}{same_mode}", old_id?.to_hex_with_len(digits), new_id?.to_hex_with_len(digits))?;
         match texts {
             Some([old, new]) if old == new => Ok(()),
@@ -87,14 +87,6 @@ impl<'a> FilePatch<'a> {
                 self.sides.iter().rev().try_for_each(|side| self.write_literal(*side, out))
             }
         }
-    }
-
-    fn blob_id(&self, hash: gix_hash::Kind, side: Option<&Side>) -> io::Result<gix_hash::ObjectId> {
-        let Some(side) = side else { return Ok(hash.null()) };
-        let mut hasher = gix_hash::io::Write::new(io::sink(), hash);
-        write!(hasher, "blob {}\0", side.size)?;
-        self.mount.stream(self.path, side, &mut hasher)?;
-        hasher.hash.try_finalize().map_err(|error| io::Error::other(error.to_string()))
     }
 
     fn write_literal(&self, side: Option<&Side>, out: &mut dyn Write) -> io::Result<()> {

@@ -8,13 +8,13 @@ use leasefs_schema::{Hold, Landing, Operation, Place, RelPath};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::change_set::{Bytes, Change, Conflict, LeftOutBecause, MountChanges, Side};
-use super::compare::{Comparison, compare};
+use super::compare::{Comparison, compare, moved_from};
 use super::ignore::Ignores;
 use super::links::{judge_repository, judge_symlink};
 use crate::error::FsResult;
-use crate::overlay::{Ino, ROOT};
+use crate::overlay::{Ino, Node, ROOT};
 use crate::source::Found;
-use crate::store::Kind;
+use crate::store::{Entry, Kind};
 use crate::workspace::Workspace;
 
 /// What is known of a path from its name and from the folders above it.
@@ -59,11 +59,14 @@ pub fn all_but_by_products(workspace: &mut Workspace) -> FsResult<Vec<RelPath>> 
 pub struct Survey<'a> {
     workspace: &'a mut Workspace,
     folders: FxHashMap<RelPath, Rc<Facts>>,
+    /// Nodes with a name that is left out, and nodes that were moved away from an ignored path.
+    stranded: FxHashSet<Ino>,
+    surfaced: FxHashSet<Ino>,
 }
 
 impl<'a> Survey<'a> {
     pub fn new(workspace: &'a mut Workspace) -> Self {
-        Self { workspace, folders: FxHashMap::default() }
+        Self { workspace, folders: Default::default(), stranded: Default::default(), surfaced: Default::default() }
     }
 
     /// Also returns the selected paths at which the task has touched nothing.
@@ -88,6 +91,7 @@ impl<'a> Survey<'a> {
                 self.visit(&path, ino, nearest.as_ref(), &mut found)?;
             }
         }
+        self.hold_half_moves(&mut found);
         self.resolve_folders(&mut found)?;
         Ok((found, unused.into_iter().cloned().collect()))
     }
@@ -120,38 +124,41 @@ impl<'a> Survey<'a> {
     ) -> FsResult<()> {
         let is_folder = self.is_folder(path, ino)?;
         let above = self.folder_facts(&path.parent().unwrap_or_default())?;
-        if above.place.is_git() {
-            return Ok(());
-        }
         let mut facts = self.facts(path, is_folder)?;
-        let mut leave_out = |from: &RelPath, reason| {
-            let counts = found.left_out.entry((from.clone(), reason)).or_default();
+        let mut count = |from: RelPath, reason| {
+            let counts = found.left_out.entry((from, reason)).or_default();
             *(if ino.is_some() { &mut counts.written } else { &mut counts.deleted }) +=
                 u64::from(!is_folder || reason == LeftOutBecause::Git);
-            Ok(())
         };
-        let enclosing = |from: &Option<RelPath>| from.clone().unwrap_or_default();
-        if facts.place.is_git() {
-            return if above.scratch_from.is_some() || above.untracked {
-                Ok(())
-            } else {
-                leave_out(path, LeftOutBecause::Git)
-            };
-        } else if let Some(from) = &facts.scratch_from {
-            return leave_out(from, LeftOutBecause::Scratch);
-        } else if facts.untracked && !named.is_some_and(|named| named.starts_with(&enclosing(&facts.ignored_from))) {
-            return leave_out(&enclosing(&facts.ignored_from), LeftOutBecause::Ignored);
+        let is_named = |from: &RelPath| named.is_some_and(|named| named.starts_with(from));
+        let left_out = if facts.place.is_git() {
+            Some((path.clone(), LeftOutBecause::Git))
+        } else if let Some(from) = facts.scratch_from.take() {
+            Some((from, LeftOutBecause::Scratch))
+        } else if let Some(from) = facts.ignored_from.take().filter(|from| facts.untracked && !is_named(from)) {
+            self.surfaced.extend(moved_from(&self.workspace.overlay, path).map(|(ino, _)| ino));
+            Some((from, LeftOutBecause::Ignored))
+        } else {
+            facts.on_host = self.look_on_host(&above, path, &facts.place)?;
+            let is_hidden = facts.on_host == Found::Hidden || facts.place.decide(Operation::UseOwn).is_err();
+            is_hidden.then(|| (path.clone(), LeftOutBecause::Hidden))
+        };
+        if let Some((from, reason)) = left_out {
+            self.stranded.extend(ino);
+            // Of a git folder, only its coming or going is worth a line.
+            if reason != LeftOutBecause::Git
+                || !(above.place.is_git() || above.scratch_from.is_some() || above.untracked)
+            {
+                count(from, reason);
+            }
+            return Ok(());
         }
-        facts.on_host = self.look_on_host(&above, path, &facts.place)?;
         let overlay = &self.workspace.overlay;
-        let node = ino.map(|ino| overlay.node(ino)).transpose()?;
-        if facts.on_host == Found::Hidden || facts.place.decide(Operation::UseOwn).is_err() {
-            return leave_out(path, LeftOutBecause::Hidden);
+        let own = ino.map(|ino| overlay.node(ino).map(|node| (ino, node))).transpose()?;
+        if own.is_some_and(|(_, node)| node.kind() == Kind::Untouchable) {
+            count(path.clone(), LeftOutBecause::Special);
         }
-        if node.is_some_and(|node| node.kind() == Kind::Untouchable) {
-            leave_out(path, LeftOutBecause::Special)?;
-        }
-        match compare(overlay, self.workspace.source.store(), path, node, facts.on_host.visible())? {
+        match compare(overlay, self.workspace.source.store(), path, own, facts.on_host.visible())? {
             Comparison::Unchanged(hash) => found.unchanged.push((path.clone(), hash)),
             Comparison::Changed(mut change) => {
                 change.conflict = change.conflict.or(facts.blocked.then_some(Conflict::Blocked));
@@ -160,6 +167,26 @@ impl<'a> Survey<'a> {
             }
         }
         Ok(())
+    }
+
+    /// Committing one end of a move would lose the file, or publish one that git was to ignore.
+    fn hold_half_moves(&self, found: &mut MountChanges) {
+        let overlay = &self.workspace.overlay;
+        for change in found.changes.iter_mut().filter(|change| change.hold.is_none()) {
+            let is_file = |(_, node): &(Ino, &Node)| !node.is_folder();
+            change.hold = match change.new {
+                None => moved_from(overlay, &change.path)
+                    .filter(is_file)
+                    .filter(|(ino, _)| self.stranded.contains(ino))
+                    .map(|_| Hold::MovedToLeftOut),
+                Some(_) if self.surfaced.is_empty() => None,
+                Some(_) => overlay
+                    .find(&change.path)
+                    .filter(is_file)
+                    .filter(|(ino, _)| self.surfaced.contains(ino))
+                    .map(|_| Hold::MovedFromIgnored),
+            };
+        }
     }
 
     /// A folder comes only if it is empty or something in it does, and goes only if all in it goes.
@@ -203,13 +230,22 @@ impl<'a> Survey<'a> {
     }
 
     fn look_on_host(&mut self, above: &Facts, path: &RelPath, place: &Place) -> FsResult<Found> {
-        Ok(match above.on_host {
+        let found = match above.on_host {
             Found::Visible(entry) if entry.kind == Kind::Folder && !place.is_git() => {
                 self.workspace.source.find(path, place)?
             }
             Found::Hidden => Found::Hidden,
             _ => Found::Absent,
-        })
+        };
+        // What the task itself committed under a secret's name is no secret from it, until it changes.
+        let Some(base) = self.workspace.overlay.base(path).filter(|base| base.is_committed && found == Found::Hidden)
+        else {
+            return Ok(found);
+        };
+        let is_as_committed = |entry: &Entry| {
+            entry.kind == base.entry.kind && (entry.kind == Kind::Folder || entry.version == base.entry.version)
+        };
+        Ok(self.workspace.source.store().stat(path)?.filter(is_as_committed).map_or(found, Found::Visible))
     }
 
     /// All but `on_host` and `ignores`, which cost I/O.

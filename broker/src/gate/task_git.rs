@@ -122,7 +122,7 @@ pub fn landed_tips(work: &Work) -> io::Result<Vec<String>> {
 }
 
 pub fn save_landed_tips(work: &Work, tips: &[String]) -> io::Result<()> {
-    crate::disk::replace_durably(&landed_file(work), tips.join("\n").as_bytes()).map(drop)
+    crate::disk::replace_durably(&landed_file(work), tips.join("\n").as_bytes())
 }
 
 /// A line for each commit and stash that exists in the task only.
@@ -139,12 +139,4 @@ pub fn unlanded(work: &mut Work) -> Result<Vec<String>> {
         }
     }
     Ok(lines)
-}
-
-pub fn withheld_histories(workspace: &Workspace) -> io::Result<Vec<String>> {
-    let note = |origin: Origin| {
-        let place = if origin.work_tree.is_root() { String::new() } else { format!(" in {}", origin.work_tree) };
-        origin.withheld.map(|reason| format!("git{place} has no history inside the task: {reason}"))
-    };
-    Ok(workspace.source.git.origins()?.into_iter().filter_map(note).collect())
 }

@@ -14,7 +14,7 @@ use leasefs_schema::RelPath;
 use leasefs_schema::text::{escape_text, quote_path_ascii};
 
 use super::command::file_of;
-use super::{Git, Repository, config};
+use super::{Git, Repository, Touched, config};
 use crate::disk::{self, if_present};
 
 const MAX_LISTED_COMMITS: usize = 1000;
@@ -132,15 +132,6 @@ impl Unverified {
     }
 }
 
-/// One path in one commit.
-#[derive(PartialEq, Eq, PartialOrd, Ord)]
-pub struct Touched {
-    pub path: RelPath,
-    pub old_mode: u32,
-    pub new_mode: u32,
-    pub new_id: String,
-}
-
 /// Commits whose objects are all present, well formed and rightly named.
 pub struct Verified {
     host: Repository,
@@ -159,36 +150,8 @@ impl Verified {
     pub fn touched(&self) -> io::Result<Vec<Touched>> {
         let commits =
             self.scratch.git.output_from(&["rev-list", "--reverse", "--topo-order", "--stdin"], &self.revisions)?;
-        let args = [
-            "diff-tree",
-            "--stdin",
-            "-r",
-            "-m",
-            "-z",
-            "--root",
-            "--raw",
-            "--no-commit-id",
-            "--no-renames",
-            "--ignore-submodules=none",
-        ];
-        let output = self.scratch.git.output_from(&args, &commits)?;
-        let fields: Vec<&[u8]> = output.split(|&byte| byte == 0).collect();
-        let parse = |[header, path]: &[&[u8]; 2]| {
-            let header: Vec<&str> = str::from_utf8(header).ok()?.trim_start_matches(':').split(' ').collect();
-            let mode = |index: usize| u32::from_str_radix(header.get(index)?, 8).ok();
-            Some(Touched {
-                path: RelPath::new(path).ok()?,
-                old_mode: mode(0)?,
-                new_mode: mode(1)?,
-                new_id: header.get(3)?.to_string(),
-            })
-        };
-        fields
-            .as_chunks()
-            .0
-            .iter()
-            .map(|pair| parse(pair).ok_or_else(|| io::Error::other("a commit holds an invalid path")))
-            .collect()
+        let args = [Touched::DIFF_TREE, &["--stdin", "-m", "--root", "--no-commit-id"]].concat();
+        Touched::parse(&self.scratch.git.output_from(&args, &commits)?)
     }
 
     pub fn blob(&self, id: &str) -> io::Result<Vec<u8>> {

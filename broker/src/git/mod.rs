@@ -10,8 +10,10 @@ mod history;
 pub mod import;
 mod private;
 mod repository;
+mod touched;
 
 pub use command::Git;
 pub use history::Sensitivity;
 pub use private::{GitFolders, GitSettings, Origin, Refs, Route};
 pub use repository::{Repositories, Repository, work_tree_of};
+pub use touched::Touched;

@@ -7,9 +7,10 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
+use leasefs_schema::RelPath;
 use rustc_hash::FxHashMap;
 
-use super::Git;
+use super::{Git, Touched};
 use crate::disk::if_present;
 
 /// Git's own limit on a chain of borrowed object folders.
@@ -94,6 +95,20 @@ impl Repository {
             folders.extend(paths.filter_map(|path| folder.join(OsStr::from_bytes(path)).canonicalize().ok()));
         }
         folders
+    }
+
+    /// How HEAD now differs from `commit`.
+    pub fn touched_since(&self, commit: &str) -> io::Result<Vec<Touched>> {
+        Touched::parse(&self.git().output(&[Touched::DIFF_TREE, &[commit, "HEAD", "--"]].concat())?)
+    }
+
+    /// Those of `paths` that git passes through a filter here, as git-lfs and git-crypt have it do.
+    pub fn filtered<'a>(&self, paths: impl Iterator<Item = &'a RelPath>) -> io::Result<Vec<RelPath>> {
+        let input: Vec<u8> = paths.flat_map(|path| path.as_bytes().iter().chain(b"\0")).copied().collect();
+        let output = self.git().output_from(&["check-attr", "--cached", "--stdin", "-z", "filter"], &input)?;
+        let fields: Vec<&[u8]> = output.split(|&byte| byte == 0).collect();
+        let set = fields.as_chunks().0.iter().filter(|[_, _, value]| !matches!(*value, b"unspecified" | b"unset"));
+        Ok(set.filter_map(|[path, _, _]| RelPath::new(path).ok()).collect())
     }
 
     /// The ignore rules that are in no `.gitignore`, the weaker first.

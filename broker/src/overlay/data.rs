@@ -226,10 +226,9 @@ impl Data {
 
     /// Gives the overlay in `folder` these same segments, by hard link.
     pub fn share_with(&self, folder: &Path) -> io::Result<()> {
-        self.reader
-            .0
-            .values()
-            .try_for_each(|segment| fs::hard_link(&segment.path, segment_path(folder, segment.number)))
+        self.reader.0.values().try_for_each(|segment| {
+            disk::if_present(fs::hard_link(&segment.path, segment_path(folder, segment.number))).map(drop)
+        })
     }
 }
 
@@ -238,7 +237,10 @@ pub struct Unsynced(Vec<(Arc<Segment>, u32)>);
 
 impl Unsynced {
     pub fn sync(&self) -> io::Result<()> {
-        self.0.iter().try_for_each(|(segment, _)| segment.file()?.sync_data())
+        // A dead segment that an earlier instance still had a reader for may be gone by now.
+        self.0
+            .iter()
+            .try_for_each(|(segment, _)| disk::if_present(segment.file())?.map_or(Ok(()), |file| file.sync_data()))
     }
 }
 

@@ -78,13 +78,13 @@ impl Journal {
 
     /// Replaces the journal, durably, with one that holds just these records.
     pub fn rewrite(&mut self, records: impl Iterator<Item = Record>) -> io::Result<()> {
-        let (file, len) = write_whole(&self.path, records)?;
-        (self.file, self.len) = (Some(Arc::new(file)), len);
-        Ok(())
+        let bytes = encode_whole(records);
+        (self.file, self.len) = (Some(Arc::new(disk::replace(&self.path, &bytes)?)), bytes.len() as u64);
+        disk::sync_parent(&self.path)
     }
 
     pub fn create(folder: &Path, records: impl Iterator<Item = Record>) -> io::Result<()> {
-        write_whole(&path_in(folder), records).map(drop)
+        disk::replace_durably(&path_in(folder), &encode_whole(records))
     }
 }
 
@@ -92,10 +92,10 @@ fn path_in(folder: &Path) -> PathBuf {
     folder.join("journal")
 }
 
-fn write_whole(path: &Path, records: impl Iterator<Item = Record>) -> io::Result<(File, u64)> {
+fn encode_whole(records: impl Iterator<Item = Record>) -> Vec<u8> {
     let mut bytes = HEADER.to_vec();
     records.for_each(|record| encode_frame(&[record], &mut bytes));
-    Ok((disk::replace_durably(path, &bytes)?, bytes.len() as u64))
+    bytes
 }
 
 fn encode_frame(records: &[Record], bytes: &mut Vec<u8>) {

@@ -157,13 +157,23 @@ pub struct Base {
     pub hash: Option<Hash>,
     /// The old bytes or link target, if there was room to keep them.
     pub content: Option<Content>,
+    /// The node that was copied up from it. If that has another name now, the task moved it.
+    pub copy: Option<Ino>,
+    /// The task's own commit put it there.
+    pub is_committed: bool,
+}
+
+impl Base {
+    /// For an entry of which nothing more is known.
+    pub fn of(entry: Entry) -> Self {
+        Self { entry, hash: None, content: None, copy: None, is_committed: false }
+    }
 }
 
 /// The version of a path that the task was served first.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Seen {
-    pub kind: Kind,
-    pub version: Version,
+    pub entry: Entry,
     pub hash: Option<Hash>,
     /// A hash of each line, from which the gate can prove that an edit was kept.
     pub outline: Option<Extent>,

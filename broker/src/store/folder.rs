@@ -48,6 +48,12 @@ impl Folder {
         &self.path
     }
 
+    /// False once another folder has taken this one's path.
+    pub fn is_at_its_path(&self) -> bool {
+        let opened = rustix::fs::fstat(&self.root).map(|stat| Identity(stat.st_dev, stat.st_ino));
+        opened.ok().is_some_and(|opened| Identity::of(&self.path).is_ok_and(|named| named == opened))
+    }
+
     /// For messages, and for programs that need a path.
     pub fn host_path(&self, path: &RelPath) -> PathBuf {
         self.path.join(OsStr::from_bytes(path.as_bytes()))

@@ -3,6 +3,7 @@
 //! Every step can be undone until the clean-up, and can be run again after a crash. What a step
 //! displaces is checked after it is out of the way, so an edit that races with it is not lost.
 
+use std::cell::Cell;
 use std::collections::BTreeSet;
 use std::ffi::OsStr;
 use std::io;
@@ -48,6 +49,9 @@ pub(super) enum Step {
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 pub struct Plan {
     pub(super) steps: Vec<Step>,
+    /// How many of them [`Plan::apply`] has run.
+    #[serde(skip)]
+    pub(super) applied: Cell<usize>,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -61,7 +65,7 @@ pub enum StepError {
 impl Plan {
     /// Runs every step. After an error, call [`Plan::undo`].
     pub fn apply(&self, store: &Folder) -> Result<(), StepError> {
-        self.steps.iter().try_for_each(|step| step.run(store))
+        self.steps.iter().try_for_each(|step| step.run(store).map(|()| self.applied.update(|count| count + 1)))
     }
 
     /// Runs what a crash left undone. Returns the steps that the host has since made impossible.
@@ -74,10 +78,10 @@ impl Plan {
     }
 
     pub fn undo(&self, store: &Folder) -> Result<(), StepError> {
-        self.steps.iter().rev().try_for_each(|step| {
-            let undo = || if step.is_done(store)? { step.undo(store) } else { Ok(()) };
-            undo().map_err(|error| step.failed(error))
-        })
+        self.steps[..self.applied.take()]
+            .iter()
+            .rev()
+            .try_for_each(|step| step.undo(store).map_err(|error| step.failed(error)))
     }
 
     /// Deletes what was staged and not used, and what was moved aside.
@@ -184,8 +188,7 @@ impl Step {
 
     fn undo(&self, store: &Folder) -> io::Result<()> {
         match self {
-            // Nothing is aside if it was the host that removed the file.
-            Self::Remove { path, aside, .. } => if_present(move_to_free(store, aside, path)).map(drop),
+            Self::Remove { path, aside, .. } => move_to_free(store, aside, path),
             Self::RemoveFolder { path, mode } => {
                 let (parent, mode) = (store.open_parent(path)?, Mode::from_raw_mode((*mode).into()));
                 rustix::fs::mkdirat(parent, path.file_name(), mode)?;

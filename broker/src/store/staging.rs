@@ -99,7 +99,7 @@ impl<'a> Staging<'a> {
             }
         }
         let steps = removals.into_iter().chain(folder_removals.into_iter().rev()).chain(arrivals).collect();
-        Ok(Self { store, plan: Plan { steps }, writes })
+        Ok(Self { store, plan: Plan { steps, ..Plan::default() }, writes })
     }
 
     pub fn plan(&self) -> &Plan {
@@ -271,11 +271,12 @@ mod tests {
         for done in 0..=staged().2.steps.len() {
             for finish in [true, false] {
                 let (root, store, plan) = staged();
-                Plan { steps: plan.steps[..done].to_vec() }.apply(&store).unwrap();
+                let begun = Plan { steps: plan.steps[..done].to_vec(), ..Plan::default() };
+                begun.apply(&store).unwrap();
                 if finish {
                     assert!(plan.resume(&store).is_empty());
                 } else {
-                    plan.undo(&store).unwrap();
+                    begun.undo(&store).unwrap();
                 }
                 plan.clean_up(&store).unwrap();
                 assert_eq!(

@@ -11,7 +11,7 @@ use crate::error::{FsError, FsResult};
 use crate::outline::{MAX_OUTLINED_BYTES, outline};
 use crate::overlay::{Body, Content, Ino, Record, Seen, Tie};
 use crate::quota::Usage;
-use crate::store::{Entry, Folder, Kind, Version};
+use crate::store::{Entry, Folder};
 use crate::time::Time;
 
 pub(super) const MAX_FILE_BYTES: u64 = 1 << 44;
@@ -53,10 +53,10 @@ impl Workspace {
     pub fn read_link(&mut self, ino: Ino) -> FsResult<Vec<u8>> {
         let node = self.overlay.node(ino)?;
         match (&node.body, node.tie) {
-            (Body::Symlink(_), Tie::Follows(version)) => {
+            (Body::Symlink(_), Tie::Follows(_)) => {
                 let path = self.store_path(ino)?;
                 let target = self.source.read_link(&path)?.ok_or(Errno::STALE)?;
-                self.note_served(ino, Kind::Symlink, version, || Ok(Some(target.clone().into())))?;
+                self.note_served(ino, self.known_entry(ino)?, || Ok(Some(target.clone().into())))?;
                 Ok(target)
             }
             (Body::Symlink(target), _) => Ok(target.to_vec()),
@@ -175,7 +175,7 @@ impl Workspace {
     }
 
     fn note_served_file(&mut self, ino: Ino, file: &File, entry: &Entry, whole: Option<&Vec<u8>>) -> FsResult<()> {
-        self.note_served(ino, Kind::File, entry.version, || {
+        self.note_served(ino, *entry, || {
             if whole.is_some() || entry.version.size > MAX_OUTLINED_BYTES {
                 return Ok(whole.map(Into::into));
             }
@@ -189,8 +189,7 @@ impl Workspace {
     fn note_served<'a>(
         &mut self,
         ino: Ino,
-        kind: Kind,
-        version: Version,
+        entry: Entry,
         whole: impl FnOnce() -> FsResult<Option<std::borrow::Cow<'a, [u8]>>>,
     ) -> FsResult<()> {
         if let Ok(path) = self.overlay.path(ino)
@@ -202,7 +201,7 @@ impl Workspace {
             let lines = lines.filter(|lines| self.overlay.may_keep(lines.len() as u64));
             // Without room for the outline the read still goes ahead; a conflict is then stricter.
             let outline = lines.and_then(|lines| self.overlay.append(&lines).ok());
-            let seen = Seen { kind, version, hash: whole.map(|bytes| blake3::hash(&bytes).into()), outline };
+            let seen = Seen { entry, hash: whole.map(|bytes| blake3::hash(&bytes).into()), outline };
             self.overlay.record([Record::Serve { path, seen: seen.into() }])?;
         }
         self.overlay.cached_mut(ino)?.served = true;

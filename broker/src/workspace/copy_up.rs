@@ -46,7 +46,10 @@ impl Workspace {
             Some((folder, name)) => {
                 records.extend(self.lead_to(folder)?);
                 records.push(Record::Link { folder, name, ino });
-                records.push(Record::Displace { path: self.overlay.path(ino)?, base: base.into() });
+                records.push(Record::Displace {
+                    path: self.overlay.path(ino)?,
+                    base: Base { copy: Some(ino), ..base }.into(),
+                });
             }
             None if self.former_paths.contains_key(&ino) => {}
             // The host replaced it just now.
@@ -66,7 +69,7 @@ impl Workspace {
         // A file can be deleted without being readable, and on a full disk.
         let base = match self.capture(ino, 0) {
             Ok((_, base)) => base,
-            Err(_) => Base { entry: self.known_entry(ino)?, hash: None, content: None },
+            Err(_) => Base::of(self.known_entry(ino)?),
         };
         if self.overlay.node(ino)?.links.is_empty() {
             return Err(Errno::STALE.into());
@@ -75,7 +78,7 @@ impl Workspace {
         Ok(Some(Record::Displace { path: path.clone(), base: base.into() }))
     }
 
-    fn known_entry(&self, ino: Ino) -> FsResult<Entry> {
+    pub(super) fn known_entry(&self, ino: Ino) -> FsResult<Entry> {
         let node = self.overlay.node(ino)?;
         let version = if let Tie::Follows(version) = node.tie { version } else { Version::default() };
         Ok(Entry { kind: node.kind(), mode: node.meta.mode, links: 1, version })
@@ -90,7 +93,7 @@ impl Workspace {
                 let target = self.source.read_link(&path)?.ok_or(Errno::STALE)?;
                 let mut content = Content::default();
                 content.write(0, self.overlay.append(&target)?);
-                let base = Base { entry, hash: Some(blake3::hash(&target).into()), content: Some(content) };
+                let base = Base { hash: Some(blake3::hash(&target).into()), content: Some(content), ..Base::of(entry) };
                 Ok((Body::Symlink(target.into()), base))
             }
             Kind::File => {
@@ -101,13 +104,11 @@ impl Workspace {
                     0 => Copy { entry, content: Content::default(), hash: None },
                     _ => self.copy_from_store(ino, wanted)?,
                 };
-                let base = Base { entry, hash, content: (keep && hash.is_some()).then(|| content.clone()) };
+                let base = Base { hash, content: (keep && hash.is_some()).then(|| content.clone()), ..Base::of(entry) };
                 content.resize(content.size().min(limit));
                 Ok((Body::File(content), base))
             }
-            Kind::Folder | Kind::Untouchable => {
-                Ok((self.overlay.node(ino)?.body.clone(), Base { entry, hash: None, content: None }))
-            }
+            Kind::Folder | Kind::Untouchable => Ok((self.overlay.node(ino)?.body.clone(), Base::of(entry))),
         }
     }
 

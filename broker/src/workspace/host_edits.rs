@@ -95,19 +95,20 @@ impl Workspace {
     }
 
     /// Opens a file that the host is busy with before its size is given out, so that a reader who
-    /// trusts that size gets the bytes that belong to it.
-    pub(super) fn hold_if_changing(&mut self, ino: Ino) {
+    /// trusts that size gets the bytes that belong to it. False if the host was quicker.
+    pub(super) fn hold_if_changing(&mut self, ino: Ino) -> bool {
         if let Ok(node) = self.overlay.node(ino)
             && let (Tie::Follows(version), Kind::File) = (node.tie, node.kind())
             && Time::now().secs.saturating_sub(version.ctime.secs) < CHANGING_SECONDS
             && self.descriptors.get(ino).is_none()
             && self.pin(ino).is_none()
             && let Ok(path) = self.overlay.path(ino)
-            && let Ok(Some((file, entry))) = self.source.open_file(&path)
-            && entry.version == version
+            && let Ok(opened) = self.source.open_file(&path)
         {
-            self.descriptors.insert(ino, file.into());
+            let held = opened.filter(|(_, entry)| entry.version.is_same_file(&version));
+            return held.map(|(file, _)| self.descriptors.insert(ino, file.into())).is_some();
         }
+        true
     }
 
     /// Compares one name with the store. Returns what is there, unless the task has covered it.
@@ -211,7 +212,9 @@ impl Workspace {
                 self.mark_stale(Stale::Entry { folder, name });
             }
             self.mark_stale(Stale::Node(ino));
-            self.descriptors.close(ino);
+            if self.pin(ino).is_some() {
+                self.descriptors.close(ino);
+            }
         }
         if self.watches.contains_key(&ino) && !self.rewatch(ino, path)? {
             self.rescan(ino)?;

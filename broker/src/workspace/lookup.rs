@@ -8,6 +8,9 @@ use crate::error::FsResult;
 use crate::overlay::{Body, Entries, Ino, Node, ROOT};
 use crate::store::Kind;
 
+/// How often to chase a file that the host keeps replacing.
+const HOLD_TRIES: usize = 8;
+
 pub struct Listed<'a> {
     pub name: &'a [u8],
     /// Where a listing goes on after this entry.
@@ -18,9 +21,15 @@ pub struct Listed<'a> {
 impl Workspace {
     /// A found node gains a reference, which [`Workspace::forget`] gives back.
     pub fn lookup(&mut self, folder: Ino, name: &Name) -> FsResult<Option<Attributes>> {
-        let Some(ino) = self.child(folder, name)? else { return Ok(None) };
-        self.hold_if_changing(ino);
-        self.hand_out(ino).map(Some)
+        let mut found = self.child(folder, name)?;
+        for _ in 0..HOLD_TRIES {
+            if found.is_none_or(|ino| self.hold_if_changing(ino)) {
+                break;
+            }
+            self.refresh(folder, name)?;
+            found = self.child(folder, name)?;
+        }
+        found.map(|ino| self.hand_out(ino)).transpose()
     }
 
     pub fn forget(&mut self, ino: Ino, references: u64) {

@@ -4,56 +4,65 @@ use leasefs_schema::{Name, RelPath};
 
 use super::{Stale, Workspace};
 use crate::error::FsResult;
-use crate::overlay::{Base, Body, Hash, Meta, Record, Tie};
-use crate::source::Found;
-use crate::store::Kind;
+use crate::overlay::{Base, Hash, Meta, Record, Tie};
+use crate::store::{Entry, Kind};
+use crate::time::Time;
 
 impl Workspace {
-    /// The store now holds the task's version of `path`, whose content has this hash. From here on
-    /// the path follows the store again and costs no quota. Settle a folder before its entries.
+    /// The store needs no change at `path`, so from here on the path follows it again and costs no
+    /// quota. `hash` is given if the store has the task's very content. Settle a folder before its
+    /// entries.
     pub fn settle(&mut self, path: &RelPath, hash: Option<Hash>) -> FsResult<()> {
-        let own_folders: Vec<RelPath> =
-            path.ancestors().filter(|above| self.overlay.find(above).is_some_and(|(_, node)| node.is_own())).collect();
-        let is_gone = self.overlay.find(path).is_none();
-        own_folders.iter().rev().filter(|_| !is_gone).try_for_each(|folder| self.settle_one(folder, None))?;
+        if self.overlay.find(path).is_some() {
+            let is_own = |above: &RelPath| self.overlay.find(above).is_some_and(|(_, node)| node.is_own());
+            let own_folders: Vec<RelPath> = path.ancestors().filter(is_own).collect();
+            own_folders.iter().rev().try_for_each(|folder| self.settle_one(folder, None))?;
+        }
         self.settle_one(path, hash)
     }
 
     fn settle_one(&mut self, path: &RelPath, hash: Option<Hash>) -> FsResult<()> {
-        let place = self.source.policy().place(path);
-        let found = self.source.find(path, &place)?;
-        let settled = Record::Settle { path: path.clone() };
         let Some((ino, node)) = self.overlay.find(path).filter(|(_, node)| node.is_own()) else {
-            self.overlay.record([settled])?;
-            return self.show_store_at(path);
+            return self.drop_change(path);
         };
-        // What the task made under a secret's name is hidden on the host now, and stays its own.
-        let Some(entry) = found.visible().filter(|entry| entry.kind == node.kind()) else {
-            return if found == Found::Hidden { self.overlay.record([settled]) } else { Ok(()) };
+        let (kind, meta, body, has_one_name) = (node.kind(), node.meta, node.body.clone(), node.links.len() == 1);
+        let Some(entry) = self.source.store().stat(path)?.filter(|entry| entry.kind == kind) else {
+            return if kind == Kind::Untouchable { self.forget_base(path) } else { self.drop_change(path) };
         };
-        let is_mirrored = |above: RelPath| self.overlay.find(&above).is_some_and(|(_, folder)| !folder.is_own());
-        let record = match entry.kind {
-            Kind::Folder if path.parent().is_some_and(is_mirrored) => Record::Put {
-                ino,
-                meta: Meta { mode: entry.mode, ..node.meta },
-                body: node.body.clone(),
-                tie: Tie::Leads,
-            },
-            _ if node.links.len() == 1 && path.parent().is_some_and(is_mirrored) => {
-                Record::Put { ino, meta: (&entry).into(), body: Body::from(&entry), tie: Tie::Follows(entry.version) }
+        let place = self.source.policy().place(path);
+        let above = path.parent().and_then(|above| self.overlay.find(&above));
+        let can_follow = has_one_name
+            && above.is_some_and(|(_, folder)| !folder.is_own())
+            && self.source.find(path, &place)?.visible().is_some();
+        let record = match kind {
+            Kind::Untouchable => return Ok(()),
+            Kind::Folder if can_follow => {
+                Record::Put { ino, meta: Meta { mode: entry.mode, ..meta }, body, tie: Tie::Leads }
             }
-            // Hard links do not travel, so such a file stays the task's, on a new base.
-            _ => Record::Displace { path: path.clone(), base: Base { entry, hash, content: None }.into() },
+            _ if can_follow => {
+                Record::Put { ino, meta: (&entry).into(), body: (&entry).into(), tie: Tie::Follows(entry.version) }
+            }
+            // A file with hard links, which do not travel, or with a name that the host now hides,
+            // stays the task's, on a new base.
+            _ if hash.is_some() => {
+                let base = Base { hash, is_committed: true, ..Base::of(Entry { mode: meta.mode, ..entry }) };
+                Record::Displace { path: path.clone(), base: base.into() }
+            }
+            _ => return Ok(()),
         };
-        self.overlay.record([settled, record])?;
+        self.overlay.record([Record::Settle { path: path.clone() }, record])?;
         let node = self.overlay.cached_mut(ino)?;
         (node.writable, node.served) = (None, false);
         self.mark_stale(Stale::Node(ino));
-        if entry.kind == Kind::Folder && self.inbox.is_some() {
+        if kind == Kind::Folder && can_follow && self.inbox.is_some() {
             // The kernel may have cached its listing, and names that it lacks.
             self.polled.insert(ino);
         }
         Ok(())
+    }
+
+    fn forget_base(&mut self, path: &RelPath) -> FsResult<()> {
+        self.overlay.record([Record::Settle { path: path.clone() }])
     }
 
     /// After a commit of everything, earlier reads no longer make a base.
@@ -69,32 +78,44 @@ impl Workspace {
     }
 
     /// Drops the task's changes at these sorted paths, and what it has read. A folder stays if
-    /// something in it does.
+    /// something in it does, unless it is in the way of a file of the store's.
     pub fn revert(&mut self, paths: &[RelPath]) -> FsResult<()> {
-        paths.iter().rev().try_for_each(|path| self.revert_one(path))?;
-        let staying: Vec<_> = paths.iter().filter(|path| self.overlay.find(path).is_some()).collect();
-        staying.into_iter().try_for_each(|folder| self.settle_one(folder, None))?;
+        for path in paths.iter().rev() {
+            if let Some((folder, _)) = self.overlay.find(path)
+                && self.overlay.base(path).is_some_and(|base| base.entry.kind != Kind::Folder)
+            {
+                self.overlay
+                    .journaled_under(folder, path)?
+                    .iter()
+                    .rev()
+                    .try_for_each(|(path, _)| self.drop_change(path))?;
+            }
+            self.drop_change(path)?;
+        }
+        paths.iter().try_for_each(|path| self.settle_one(path, None))?;
         self.forget_served()
     }
 
-    fn revert_one(&mut self, path: &RelPath) -> FsResult<()> {
-        let mut records = vec![Record::Settle { path: path.clone() }];
-        let found = self.overlay.find(path).map(|(ino, node)| (ino, node.entries.is_empty()));
-        if let Some((_, false)) = found {
+    /// Shows the store at `path` again. A folder with something in it is left as it is.
+    fn drop_change(&mut self, path: &RelPath) -> FsResult<()> {
+        let own = self.overlay.find(path).filter(|(_, node)| node.is_own());
+        if own.is_some_and(|(_, node)| !node.entries.is_empty()) {
             return Ok(());
         }
-        if let Some((folder, _)) = path.parent().and_then(|above| self.overlay.find(&above)) {
-            records.push(Record::Unlink { folder, name: Name::new(path.file_name())? });
+        let own = own.map(|(ino, node)| (ino, node.is_folder()));
+        let above = path.parent().and_then(|above| self.overlay.find(&above));
+        let Some((folder, _)) = above.filter(|(_, node)| node.is_folder()) else { return self.forget_base(path) };
+        let name = Name::new(path.file_name())?;
+        if let Some((ino, is_folder)) = own {
+            let mut records = self.entries_changed(folder, -i32::from(is_folder), Time::now())?;
+            records.extend([Record::Settle { path: path.clone() }, Record::Unlink { folder, name: name.clone() }]);
+            self.overlay.record(records)?;
+            self.release(ino);
+            self.mark_stale(Stale::Entry { folder, name: name.clone() });
+            self.mark_stale(Stale::Node(folder));
+        } else {
+            self.forget_base(path)?;
         }
-        self.overlay.record(records)?;
-        found.into_iter().for_each(|(ino, _)| self.release(ino));
-        Ok(())
-    }
-
-    fn show_store_at(&mut self, path: &RelPath) -> FsResult<()> {
-        if let Some((folder, _)) = path.parent().and_then(|above| self.overlay.find(&above)) {
-            self.refresh(folder, &Name::new(path.file_name())?)?;
-        }
-        Ok(())
+        if self.inbox.is_some() { self.refresh(folder, &name).map(drop) } else { Ok(()) }
     }
 }

@@ -20,6 +20,7 @@ pub struct Finished<'a> {
     pub code: u8,
     /// Other commands are still running in the task.
     pub others_remain: bool,
+    pub was_interrupted: bool,
 }
 
 /// Returns the exit code.
@@ -31,12 +32,16 @@ pub fn conclude(state: &StateFolder, args: &RunArgs, finished: Finished) -> Resu
         note(&format!("Task {task} is kept, since other commands are still running in it.\n"));
     }
     if args.commit && code == 0 {
-        review::submit(
-            &mut client,
-            CommitRequest { selection: Some(review::whole(task)), ..Default::default() },
-            Report::Aside,
-        )?;
-        return if may_remove { tasks::discard(&mut client, task) } else { Ok(()) }.map(|()| code);
+        let request = CommitRequest { selection: Some(review::whole(task)), ..Default::default() };
+        let has_landed_all = review::submit(&mut client, request, Report::Aside)?.unlanded.is_empty();
+        match (may_remove, has_landed_all) {
+            (true, true) => tasks::discard(&mut client, task)?,
+            (true, false) => note(&format!(
+                "Task {task} is kept for its git commits: `leasefs commit {task} --branch` lands them.\n"
+            )),
+            (false, _) => {}
+        }
+        return Ok(code);
     }
 
     let set = review::changes(&mut client, review::whole(task), false)?;
@@ -50,26 +55,31 @@ pub fn conclude(state: &StateFolder, args: &RunArgs, finished: Finished) -> Resu
     }
     if is_going {
         if has_work { tasks::discard(&mut client, task)? } else { drop(tasks::discard_quietly(&mut client, task)?) }
-    } else if set.changes.is_empty() {
-    } else if !others_remain
-        && io::stdin().is_terminal()
-        && io::stdout().is_terminal()
-        && leasefs_sandbox::is_foreground(io::stdin())
-    {
+    } else if !set.changes.is_empty() && !others_remain && !finished.was_interrupted && can_ask() {
         return ask(state, task, set).map(|failure| failure.filter(|_| code == 0).unwrap_or(code));
     } else {
-        note(&next_steps(task));
+        note(&next_steps(task, &set));
     }
     Ok(code)
 }
 
-fn next_steps(task: &str) -> String {
-    Stream::Stderr.paint(
-        style::FAINT,
-        &format!(
-            "Your files are unchanged. Next: leasefs diff {task} | leasefs commit {task} | leasefs discard {task}\n"
-        ),
-    )
+fn can_ask() -> bool {
+    io::stdin().is_terminal() && io::stdout().is_terminal() && leasefs_sandbox::is_foreground(io::stdin())
+}
+
+fn next_steps(task: &str, set: &ChangeSet) -> String {
+    let mut text = String::new();
+    if !set.changes.is_empty() {
+        text += &format!(
+            "Your files are unchanged. Next: `leasefs diff {task}`, then `leasefs commit {task}` or `leasefs discard {task}`.\n"
+        );
+    }
+    if !set.unlanded.is_empty() {
+        text += &format!(
+            "`leasefs commit {task} --branch` brings the commits of its HEAD back as the branch leasefs/{task}.\n"
+        );
+    }
+    Stream::Stderr.paint(style::FAINT, &text)
 }
 
 /// Returns the exit code of a commit that failed.
@@ -101,11 +111,11 @@ fn ask(state: &StateFolder, task: &str, mut shown: ChangeSet) -> Result<Option<u
                     .map(|failure| failure.report(RUN_FAILED)));
             }
             ("discard", _) => return tasks::discard(&mut client, task).map(|()| None),
-            ("" | "k" | "keep", _) => {
-                note(&next_steps(task));
+            ("" | "k" | "keep" | "q", _) => {
+                note(&next_steps(task, &shown));
                 return Ok(None);
             }
-            _ => note("Type one of those; `discard` and `approve` need the whole word.\n"),
+            _ => note("Type a letter in brackets, or a whole word.\n"),
         }
     }
 }

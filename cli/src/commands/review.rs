@@ -86,7 +86,7 @@ pub fn commit(client: &mut Client, args: CommitArgs) -> Result<()> {
         digest: args.digest.unwrap_or_default(),
         approve: args.approve,
     };
-    submit(client, request, if args.json { Report::Json } else { Report::Result })
+    submit(client, request, if args.json { Report::Json } else { Report::Result }).map(drop)
 }
 
 #[derive(PartialEq, Eq)]
@@ -97,11 +97,18 @@ pub enum Report {
     Aside,
 }
 
-pub fn submit(client: &mut Client, request: CommitRequest, report: Report) -> Result<()> {
+pub fn submit(client: &mut Client, request: CommitRequest, report: Report) -> Result<ChangeSet> {
     let Selection { task, paths, branch } = request.selection.clone().unwrap_or_default();
     let response = client.call(async |broker| broker.commit(request).await)?;
-    let set = response.changes.clone().unwrap_or_default();
+    let mut set = response.changes.clone().unwrap_or_default();
+    if response.outcome() == CommitOutcome::Committed {
+        set.changes.iter_mut().for_each(|change| change.held.clear());
+    }
     let headline = match response.outcome() {
+        CommitOutcome::Committed if branch => {
+            Some(format!("The branch leasefs/{task} is at {:.12}, with {}.\n", set.tip, changes::tally(&set)))
+        }
+        CommitOutcome::NothingToCommit if branch => Some(format!("The HEAD of task {task} has no new commits.\n")),
         CommitOutcome::Committed => Some(format!("Committed {} from task {task}.\n", changes::tally(&set))),
         CommitOutcome::NothingToCommit => Some(format!("Nothing to commit in task {task}.\n")),
         _ => None,
@@ -120,7 +127,7 @@ pub fn submit(client: &mut Client, request: CommitRequest, report: Report) -> Re
         " PATH..."
     };
     match response.outcome() {
-        _ if headline.is_some() => Ok(()),
+        _ if headline.is_some() => Ok(set.clone()),
         CommitOutcome::ApprovalNeeded => Err(Failure::with_code(
             format!(
                 "nothing was committed: {reason}\nReview with `leasefs diff {task}{same}`, then approve exactly that:\n  \
@@ -131,8 +138,8 @@ pub fn submit(client: &mut Client, request: CommitRequest, report: Report) -> Re
         _ if branch => Err(Failure::with_code(format!("nothing was committed: {reason}"), CONFLICT)),
         _ => Err(Failure::with_code(
             format!(
-                "nothing was committed: {reason}\nThe task's work is kept. Commit the other paths with `leasefs commit {task} PATH...`, \
-                 and merge the rest with `leasefs diff {task} PATH... | git apply --3way`."
+                "nothing was committed: {reason}\nThe task's work is kept. `leasefs commit {task} PATH...` commits the other paths. \
+                 To merge one by hand, start with `leasefs diff {task} PATH | git apply`."
             ),
             CONFLICT,
         )),

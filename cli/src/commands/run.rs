@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use leasefs_broker::StateFolder;
 use leasefs_proto::v1::Task;
 use leasefs_proto::v1::get_task_request::By;
-use leasefs_sandbox::{Ending, Job, MountPoint, Sandbox, Spec};
+use leasefs_sandbox::{Ending, Interrupt, Job, MountPoint, Sandbox, Spec};
 use leasefs_schema::manifest::HOME;
 
 use super::aftermath::{self, Finished};
@@ -33,18 +33,24 @@ pub fn run(state: &StateFolder, args: RunArgs) -> Result<u8> {
         environment: environment::for_command(&fixed, &args.env),
         directory: directory.into(),
     };
-    match sandbox.run(job)? {
-        Ending::Exited { code, others_remain } => {
-            aftermath::conclude(state, &args, Finished { task: &task.name, is_new, code, others_remain })
+    let not_started = match sandbox.run(job) {
+        Ok(Ending::Exited { code, others_remain, interrupt }) => {
+            let finished =
+                Finished { task: &task.name, is_new, code, others_remain, was_interrupted: interrupt.is_some() };
+            let code = aftermath::conclude(state, &args, finished)?;
+            interrupt.into_iter().for_each(Interrupt::pass_on);
+            return Ok(code);
         }
-        Ending::NotStarted { code, reason } => {
-            if is_new && (args.name.is_none() || args.rm) {
-                tasks::discard_quietly(&mut Client::connect(state)?, &task.name)?;
-            }
-            Err(Failure::with_code(reason, code))
+        Ok(Ending::Cut { reason }) => {
+            return Err(Failure::new(format!("the command in task {} was ended: {reason}", task.name)));
         }
-        Ending::Cut { reason } => Err(Failure::new(format!("the command in task {} was ended: {reason}", task.name))),
+        Ok(Ending::NotStarted { code, reason }) => Failure::with_code(reason, code),
+        Err(error) => return Err(error.into()),
+    };
+    if is_new && (args.name.is_none() || args.rm) {
+        tasks::discard_quietly(&mut Client::connect(state)?, &task.name)?;
     }
+    Err(not_started)
 }
 
 /// Joins the task's sandbox if it is live, else starts one. Also says whether the task is new.
@@ -56,6 +62,10 @@ fn enter(state: &StateFolder, args: &RunArgs) -> Result<(Sandbox, Task, bool)> {
     let name = granted.as_ref().map(|task| task.name.clone()).or(args.name.as_ref().map(ToString::to_string));
     if let Some((asked, name)) = args.name.as_ref().zip(name.as_ref()).filter(|(asked, name)| asked.as_str() != *name) {
         return Err(Failure::new(format!("the token is for task {name}, not {asked}\nLeave --name out.")));
+    }
+
+    if let Some(name) = args.name.as_ref().filter(|_| token.is_none() && args.source.manifest.is_none()) {
+        tasks::check_is_this_projects(&mut client, name)?;
     }
 
     // Of two runs that start together, one launches and the other joins.

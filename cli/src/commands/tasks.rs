@@ -17,6 +17,19 @@ use crate::output::style::{Stream, note, print};
 use crate::output::{changes, json, tasks};
 use crate::{environment, toolchains};
 
+/// A name that is in use for another project must not hand that project to this command.
+pub fn check_is_this_projects(client: &mut Client, name: &TaskName) -> Result<()> {
+    let task = client.task(By::Task(name.to_string()), false).ok().and_then(|response| response.task);
+    let workspace = task.filter(|task| task.default_manifest).and_then(|task| task.mounts.into_iter().next());
+    match workspace.filter(|workspace| !std::env::current_dir().is_ok_and(|here| here.starts_with(&workspace.store))) {
+        Some(other) => Err(Failure::new(format!(
+            "task {name} belongs to {}\nRun it from there, or use another task name.",
+            other.store
+        ))),
+        None => Ok(()),
+    }
+}
+
 pub fn grant(client: &mut Client, name: Option<&TaskName>, source: &GrantSource) -> Result<GrantResponse> {
     let directory =
         std::env::current_dir().map_err(|error| Failure::new(format!("cannot find the current folder: {error}")))?;
@@ -47,6 +60,9 @@ fn read_manifest(path: &Path) -> Result<ManifestFile> {
 }
 
 pub fn print_token(client: &mut Client, name: &TaskName, source: &GrantSource) -> Result<()> {
+    if source.manifest.is_none() {
+        check_is_this_projects(client, name)?;
+    }
     Ok(print(&format!("{}\n", grant(client, Some(name), source)?.token))?)
 }
 

@@ -88,6 +88,7 @@ pub fn change_set(set: &ChangeSet) -> Value {
         "left_out": set.left_out.iter().map(left_out).collect::<Value>(),
         "unlanded": set.unlanded,
         "notes": set.notes,
+        "tip": text_or_null(&set.tip),
     })
 }
 
