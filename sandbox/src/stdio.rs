@@ -90,12 +90,14 @@ impl Relays {
         let (reader, writer) = io::pipe()?;
         rustix::fs::fcntl_setfl(&writer, OFlags::NONBLOCK)?;
         let (unread, mut stop) = (reader.try_clone()?, self.stop.0.try_clone()?);
+        let start = file.stream_position()?;
         self.spawn(move || {
             let unsent = feed(&file, &File::from(OwnedFd::from(writer)), &stop, |_| {})?;
             io::copy(&mut stop, &mut io::sink())?;
             // What the command did not read is left for whoever reads the file next.
-            let unused = unsent as i64 + rustix::io::ioctl_fionread(&unread)? as i64;
-            file.seek(SeekFrom::Current(-unused)).map(drop)
+            let unused = unsent as u64 + rustix::io::ioctl_fionread(&unread)?;
+            let position = file.stream_position()?.saturating_sub(unused).max(start);
+            file.seek(SeekFrom::Start(position)).map(drop)
         })?;
         Ok(reader.into())
     }

@@ -13,7 +13,7 @@ use rustix::fs::{CWD, FallocateFlags, RenameFlags};
 use crate::world::{World, eventually};
 
 const STEPS: usize = 600;
-const NAMES: [&str; 4] = ["a", "b", "c", "d"];
+const NAMES: [&str; 6] = ["a", "b", "c", "d", "a.b", "e"];
 
 #[derive(Debug)]
 enum Step {
@@ -36,17 +36,19 @@ enum Step {
 }
 
 impl Step {
-    fn random(random: &mut Rng, existing: &[PathBuf]) -> Self {
-        let mut path = |fresh: bool| {
-            let known = random.choice(existing).cloned().unwrap_or_default();
-            let name = NAMES[random.usize(..NAMES.len())];
-            if known.as_os_str().is_empty() || (fresh && known.iter().count() < 5 && random.u8(..4) > 0) {
-                (if random.bool() { known.parent().unwrap_or(&known) } else { &known }).join(name)
-            } else {
-                known
-            }
+    /// Most steps can succeed; the rest meet every kind of wrong path.
+    fn random(random: &mut Rng, root: &Path) -> Self {
+        let (folders, others): (Vec<_>, Vec<_>) =
+            walk(root).unwrap().into_iter().partition(|(_, metadata)| metadata.is_dir());
+        let mut pick = |usual: &[(PathBuf, fs::Metadata)]| {
+            let among = [&folders, &others, usual, usual, usual, usual][random.usize(..6)];
+            random.choice(among).map(|(path, _)| path.clone())
         };
-        let (old, new) = (path(false), path(true));
+        let (file, folder, any, parent) =
+            (pick(&others), pick(&folders), pick(&[&folders[..], &others].concat()), pick(&folders));
+        let parent = parent.filter(|parent| parent.iter().count() < 4 && random.u8(..5) > 0).unwrap_or_default();
+        let new = parent.join(NAMES[random.usize(..NAMES.len())]);
+        let [old, folder, any] = [file, folder, any].map(|path| path.unwrap_or(new.clone()));
         let (byte, len, offset) = (random.u8(..), [0, 5, 5000, 200_000][random.usize(..4)], random.u64(..9000));
         match random.u8(..22) {
             0..3 => Self::Replace(new, byte, len),
@@ -57,14 +59,12 @@ impl Step {
             7 => Self::Chmod(old, [0o644, 0o755][random.usize(..2)]),
             8 => Self::Read(old),
             9..12 => Self::MakeFolder(new),
-            12 => Self::RemoveFolder(old),
-            13 if random.u8(..4) == 0 => Self::RemoveTree(old),
+            12 => Self::RemoveFolder(folder),
+            13 if random.u8(..4) == 0 => Self::RemoveTree(folder),
             13 | 14 => Self::Unlink(old),
-            15..19 => Self::Rename(
-                old,
-                new,
-                [RenameFlags::empty(), RenameFlags::NOREPLACE, RenameFlags::EXCHANGE][random.usize(..3)],
-            ),
+            15 | 16 => Self::Rename(any, new, RenameFlags::empty()),
+            17 => Self::Rename(any, new, RenameFlags::NOREPLACE),
+            18 => Self::Rename(any, old, RenameFlags::EXCHANGE),
             19 => Self::Link(old, new),
             20 => Self::Symlink(NAMES[random.usize(..NAMES.len())], new),
             _ => Self::UseUnlinked(old),
@@ -109,30 +109,38 @@ impl Step {
     }
 }
 
-/// Every path's type, execute bit and content; with `links`, its link count too.
-fn view(root: &Path, links: bool) -> io::Result<BTreeMap<PathBuf, String>> {
-    let (mut all, mut folders) = (BTreeMap::new(), vec![PathBuf::new()]);
+fn walk(root: &Path) -> io::Result<Vec<(PathBuf, fs::Metadata)>> {
+    let (mut all, mut folders) = (Vec::new(), vec![PathBuf::new()]);
     while let Some(folder) = folders.pop() {
         for entry in fs::read_dir(root.join(&folder))? {
             let path = folder.join(entry?.file_name());
             let metadata = fs::symlink_metadata(root.join(&path))?;
-            let description = if metadata.is_dir() {
-                folders.push(path.clone());
-                "folder".into()
-            } else if metadata.is_symlink() {
-                format!("link to {}", fs::read_link(root.join(&path))?.display())
-            } else {
-                format!(
-                    "{:o} {} {:.8}",
-                    metadata.mode() & 0o100,
-                    metadata.len(),
-                    blake3::hash(&fs::read(root.join(&path))?).to_hex()
-                )
-            };
-            all.insert(path, if links { format!("{description} x{}", metadata.nlink()) } else { description });
+            folders.extend(metadata.is_dir().then(|| path.clone()));
+            all.push((path, metadata));
         }
     }
+    all.sort_by(|a, b| a.0.cmp(&b.0));
     Ok(all)
+}
+
+/// Every path's type, execute bit and content; with `links`, its link count too.
+fn view(root: &Path, links: bool) -> io::Result<BTreeMap<PathBuf, String>> {
+    let describe = |(path, metadata): (PathBuf, fs::Metadata)| {
+        let description = if metadata.is_dir() {
+            "folder".into()
+        } else if metadata.is_symlink() {
+            format!("link to {}", fs::read_link(root.join(&path))?.display())
+        } else {
+            format!(
+                "{:o} {} {:.8}",
+                metadata.mode() & 0o100,
+                metadata.len(),
+                blake3::hash(&fs::read(root.join(&path))?).to_hex()
+            )
+        };
+        Ok((path, if links { format!("{description} x{}", metadata.nlink()) } else { description }))
+    };
+    walk(root)?.into_iter().map(describe).collect()
 }
 
 fn run_case(seed: u64) {
@@ -140,15 +148,8 @@ fn run_case(seed: u64) {
     let plain = world.root().join("plain");
     fs::create_dir(&plain).unwrap();
     let mut log = Vec::new();
-    let mut existing = Vec::new();
-    let next = |random: &mut Rng, existing: &mut Vec<PathBuf>| {
-        if random.u8(..5) == 0 {
-            *existing = view(&plain, false).unwrap().into_keys().collect();
-        }
-        Step::random(random, existing)
-    };
     // A store's own hard links show as separate files, so it starts without any.
-    for step in (0..200).map(|_| next(&mut random, &mut existing)).filter(|step| !matches!(step, Step::Link(..))) {
+    for step in (0..200).map(|_| Step::random(&mut random, &plain)).filter(|step| !matches!(step, Step::Link(..))) {
         assert_eq!(step.apply(&plain), step.apply(&world.project));
     }
     let mut mounted = world.mount();
@@ -194,7 +195,9 @@ fn run_case(seed: u64) {
                     };
                     log.push(format!("host: {step:?}"));
                     assert_eq!(step.apply(&plain), step.apply(&world.project));
-                    eventually("the host's edit to show", || view(&mounted.at, false).ok() == view(&plain, false).ok());
+                    eventually(&format!("the host's edit to show, with seed {seed} after\n{}", log.join("\n")), || {
+                        view(&mounted.at, false).ok() == view(&plain, false).ok()
+                    });
                 }
             }
             3 => {
@@ -206,7 +209,7 @@ fn run_case(seed: u64) {
             }
             4 | 5 => same(&mounted.at, true, &log),
             _ => {
-                let step = next(&mut random, &mut existing);
+                let step = Step::random(&mut random, &plain);
                 let (found, expected) = (step.apply(&mounted.at), step.apply(&plain));
                 log.push(format!("{step:?} {:?}", expected.map(drop)));
                 assert_eq!(found, expected, "{}\nseed {seed}", log.join("\n"));

@@ -118,6 +118,7 @@ impl Workspace {
         if self.is_covered(folder, name, &path)? {
             return Ok(None);
         }
+        self.watch(folder, &folder_path)?;
         let place = self.source.policy().place(&path);
         let found = self.source.find(&path, &place)?;
         self.reconcile(folder, name, &path, found.visible())?;

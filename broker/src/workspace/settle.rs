@@ -26,14 +26,17 @@ impl Workspace {
             return self.drop_change(path);
         };
         let (kind, meta, body, has_one_name) = (node.kind(), node.meta, node.body.clone(), node.links.len() == 1);
+        let above = path
+            .parent()
+            .and_then(|above| Some((self.overlay.find(&above).filter(|(_, node)| !node.is_own())?.0, above)));
+        if let Some((folder, above)) = &above {
+            self.watch(*folder, above)?;
+        }
         let Some(entry) = self.source.store().stat(path)?.filter(|entry| entry.kind == kind) else {
             return if kind == Kind::Untouchable { self.forget_base(path) } else { self.drop_change(path) };
         };
         let place = self.source.policy().place(path);
-        let above = path.parent().and_then(|above| self.overlay.find(&above));
-        let can_follow = has_one_name
-            && above.is_some_and(|(_, folder)| !folder.is_own())
-            && self.source.find(path, &place)?.visible().is_some();
+        let can_follow = has_one_name && above.is_some() && self.source.find(path, &place)?.visible().is_some();
         let record = match kind {
             Kind::Untouchable => return Ok(()),
             Kind::Folder if can_follow => {
