@@ -42,7 +42,8 @@ fn a_bad_token_is_refused_with_its_reason() {
 #[test]
 fn a_mount_ends_cleanly_however_it_ends() {
     let world = World::new();
-    let endings: [(&dyn Fn(&crate::world::Mounted), i32); 4] = [
+    type Ending<'a> = &'a dyn Fn(&crate::world::Mounted);
+    let endings: [(Ending, i32); 4] = [
         (&|mounted| signal(&mounted.process, Signal::TERM), 0),
         (&|_| drop(world.sh("umount $WORLD/mnt").ok()), 0),
         (&|_| drop(world.sh("leasefs stop").ok()), 1),

@@ -34,7 +34,7 @@ pub fn hold_reversals(workspace: &Workspace, found: &mut MountChanges) -> io::Re
             let Ok(index) = found.changes.binary_search_by(|change| change.path.cmp(&path)) else { continue };
             let change = &found.changes[index];
             let is_as_before = change.new.as_ref().map_or(0, |new| new.mode) == touched.old_mode
-                && found.blob_id(&path, change.new.as_ref(), host.hash_kind())?.to_string() == touched.old_id;
+                && found.blob_id(&path, change.new.as_ref(), host.hash_kind())? == touched.old_id.as_str();
             if is_as_before && !change.implied {
                 found.changes[index].hold.get_or_insert(Hold::UndoesHostCommit);
             }
