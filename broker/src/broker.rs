@@ -14,7 +14,7 @@ use crate::disk::{if_present, random_hex};
 use crate::error::{Doing, Error, Result};
 use crate::gate::{self, Gate};
 use crate::grant::Resolver;
-use crate::lease::Ended;
+use crate::lease::{Ended, Terms};
 use crate::state::StateFolder;
 use crate::task::{Grant, Task, Work};
 use crate::time::now_ms;
@@ -58,6 +58,14 @@ pub struct Granted {
     pub task: Arc<Task>,
     pub token: Token,
     pub created: bool,
+}
+
+/// Which tasks a request is about.
+pub enum Target {
+    Task(TaskName),
+    Agent(String),
+    Workflow(String),
+    All,
 }
 
 pub fn task_name(text: &str) -> Result<TaskName> {
@@ -165,6 +173,7 @@ impl Broker {
                 revoked: false,
                 default_manifest,
                 created_ms: now_ms(),
+                terms: Terms::starting_now(&manifest),
             };
             let grant = self.sign(row, manifest, &resolver)?;
             let made = self.inherit(&grant, &request.from_task).and_then(|()| self.gate.database.save_task(&grant.row));
@@ -186,7 +195,11 @@ impl Broker {
             }
             let (manifest, default_manifest) = resolver.authored(Some(&work.grant))?;
             work.wait_until_unmounted()?;
-            let grant = self.sign(TaskRow { default_manifest, ..work.grant.row.clone() }, manifest, &resolver)?;
+            let grant = self.sign(
+                TaskRow { default_manifest, terms: Terms::starting_now(&manifest), ..work.grant.row.clone() },
+                manifest,
+                &resolver,
+            )?;
             self.gate.database.save_task(&grant.row)?;
             work.replace_grant(grant);
             Ok(work.grant.row.token.clone())
@@ -196,13 +209,12 @@ impl Broker {
 
     fn sign(&self, row: TaskRow, mut manifest: Manifest, resolver: &Resolver) -> Result<Grant> {
         resolver.add_implicit(&mut manifest, &self.state.task(&row.id))?;
-        let issued_ms = now_ms();
         let claims = Claims {
             broker: key_id(&self.gate.key.verifying_key()),
             task: row.name.clone(),
             grant: random_hex(),
-            issued_ms,
-            expires_ms: issued_ms + manifest.expires.0.as_millis() as u64,
+            issued_ms: row.terms.expiry.start_ms(),
+            expires_ms: row.terms.expiry.wall_ms(),
             manifest,
         };
         tracing::info!(task = %row.name, "granted");
@@ -251,21 +263,51 @@ impl Broker {
         })
     }
 
+    pub fn select(&self, target: &Target) -> Result<Vec<Arc<Task>>> {
+        let is_meant = |task: &Arc<Task>| match target {
+            Target::Agent(agent) => task.grant().claims.manifest.agent == *agent,
+            Target::Workflow(workflow) => task.grant().claims.manifest.workflow == *workflow,
+            Target::Task(_) | Target::All => true,
+        };
+        match target {
+            Target::Task(name) => Ok(vec![self.task(name)?]),
+            _ => Ok(self.tasks()?.into_iter().filter(is_meant).collect()),
+        }
+    }
+
+    /// Starts the task's lease afresh. Its token's end does not move.
+    pub fn renew(&self, task: &Task) -> Result<()> {
+        if let Err(ended @ (Ended::Expired { .. } | Ended::Revoked)) = task.lease.check() {
+            return Err(Error::Precondition(ended.explain(&task.name)));
+        }
+        let terms = task.lease.renew();
+        task.wake_sessions();
+        self.gate.database.save_terms(&task.id, terms)
+    }
+
     /// Returns what could not be stopped.
-    pub fn revoke(&self, name: &TaskName) -> Result<Vec<String>> {
-        let task = self.task(name)?;
-        task.lease.revoke();
-        let saved = self.gate.database.revoke_task(&task.id);
-        let unstopped = task.end_sessions(&Ended::Revoked.explain(name));
-        tracing::info!(task = %name, "revoked");
-        saved.map(|()| unstopped)
+    pub fn revoke(&self, tasks: &[Arc<Task>]) -> Vec<String> {
+        let tasks: Vec<&Task> = tasks.iter().map(Arc::as_ref).collect();
+        for task in &tasks {
+            task.lease.revoke();
+            task.wake_sessions();
+            tracing::info!(task = %task.name, "revoked");
+        }
+        let saved = self.gate.database.revoke_tasks(&tasks.iter().map(|task| task.id.as_str()).collect::<Vec<_>>());
+        let mut unstopped = Task::end_sessions(&tasks, |name| Ended::Revoked.explain(name));
+        unstopped.extend(
+            saved.err().map(|error| {
+                format!("the revocation was not saved, so it lasts only until the broker restarts: {error}")
+            }),
+        );
+        unstopped
     }
 
     /// Returns the commits and stashes that went with the task.
     pub fn discard(&self, name: &TaskName) -> Result<Vec<String>> {
         self.with_work(name, |work| {
             let task = work.task;
-            task.end_sessions(&format!("task {name} was discarded"));
+            Task::end_sessions(&[task], |name| format!("task {name} was discarded"));
             // A task whose store is gone can still be discarded.
             let unlanded = gate::unlanded(work).unwrap_or_default();
             let mut loaded = self.loaded.lock();
@@ -283,12 +325,17 @@ impl Broker {
 
     pub fn end_all_sessions(&self, reason: &str) {
         let tasks: Vec<_> = self.loaded.lock().values().map(|(task, _)| task.clone()).collect();
-        tasks.iter().for_each(|task| drop(task.end_sessions(reason)));
+        Task::end_sessions(&tasks.iter().map(Arc::as_ref).collect::<Vec<_>>(), |_| reason.into());
     }
 
     pub fn unload_idle_tasks(&self) {
         let is_idle = |_: &TaskName, (task, used): &mut (Arc<Task>, Instant)| {
-            Arc::strong_count(task) == 1 && used.elapsed() > UNLOAD_AFTER
+            // A revocation that could not be saved exists only here.
+            let is_unsaved = || {
+                task.lease.check() == Err(Ended::Revoked)
+                    && !matches!(self.gate.database.task(&task.name), Ok(Some(TaskRow { revoked: true, .. })))
+            };
+            Arc::strong_count(task) == 1 && used.elapsed() > UNLOAD_AFTER && !is_unsaved()
         };
         // Collected, so that they are freed after the lock is released.
         let _idle: Vec<_> = self.loaded.lock().extract_if(is_idle).collect();

@@ -1,11 +1,16 @@
 //! Tasks and receipts, in SQLite. A write is on the disk before it returns.
 
+use std::path::PathBuf;
+
 use leasefs_schema::{TaskName, Token};
 use parking_lot::Mutex;
+use rusqlite::types::{FromSql, FromSqlError, FromSqlResult, ValueRef};
 use rusqlite::{Connection, OptionalExtension, Row, params};
 use serde::{Deserialize, Serialize};
+use serde_json::json;
 
 use crate::error::{Doing, Error, Result};
+use crate::lease::Terms;
 use crate::state::StateFolder;
 
 const FILE: &str = "state.db";
@@ -19,7 +24,8 @@ const TABLES: &str = "
         token TEXT NOT NULL,
         revoked INTEGER NOT NULL,
         default_manifest INTEGER NOT NULL,
-        created_ms INTEGER NOT NULL
+        created_ms INTEGER NOT NULL,
+        terms TEXT NOT NULL
     ) STRICT;
     CREATE TABLE receipts (
         id TEXT PRIMARY KEY,
@@ -41,6 +47,7 @@ pub struct TaskRow {
     pub revoked: bool,
     pub default_manifest: bool,
     pub created_ms: u64,
+    pub terms: Terms,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -52,10 +59,45 @@ pub struct Receipt {
     pub envelope: String,
 }
 
-pub struct Database(Mutex<Connection>);
+pub struct Database {
+    connection: Mutex<Connection>,
+    reserve: Reserve,
+}
+
+/// A file that holds disk space back, for revoking and discarding when others have filled the disk.
+struct Reserve(PathBuf);
+
+impl Reserve {
+    const BYTES: u64 = 1 << 20;
+
+    /// On a disk that is full already there is nothing to hold back.
+    fn hold(&self) {
+        let allocate = |file| Ok(rustix::fs::fallocate(file, rustix::fs::FallocateFlags::empty(), 0, Self::BYTES)?);
+        let has_room = rustix::fs::statvfs(self.0.parent().unwrap_or(&self.0))
+            .is_ok_and(|disk| disk.f_bavail * disk.f_frsize > 2 * Self::BYTES);
+        has_room.then(|| crate::disk::private_file().open(&self.0).and_then(allocate));
+    }
+
+    fn spend_if_needed<T>(&self, write: impl Fn() -> Result<T>) -> Result<T> {
+        let outcome = write().or_else(|error| if std::fs::remove_file(&self.0).is_ok() { write() } else { Err(error) });
+        self.hold();
+        outcome
+    }
+}
+
+impl FromSql for Terms {
+    fn column_result(value: ValueRef<'_>) -> FromSqlResult<Self> {
+        serde_json::from_str(value.as_str()?).map_err(|error| FromSqlError::Other(error.into()))
+    }
+}
 
 impl Database {
     pub fn open(state: &StateFolder) -> Result<Self> {
+        let reserve = Reserve(state.path().join("reserve"));
+        Ok(Self { connection: Mutex::new(reserve.spend_if_needed(|| Self::connect(state))?), reserve })
+    }
+
+    fn connect(state: &StateFolder) -> Result<Connection> {
         // Made here so that it is private; SQLite gives its other files the same mode.
         state.file(FILE).doing(|| format!("create {FILE}"))?;
         let connection = Connection::open(state.path().join(FILE))?;
@@ -70,12 +112,12 @@ impl Database {
         if format == 0 {
             connection.execute_batch(&format!("BEGIN; {TABLES} PRAGMA user_version = {FORMAT}; COMMIT;"))?;
         }
-        Ok(Self(Mutex::new(connection)))
+        Ok(connection)
     }
 
     pub fn task(&self, name: &TaskName) -> Result<Option<TaskRow>> {
         Ok(self
-            .0
+            .connection
             .lock()
             .prepare_cached("SELECT * FROM tasks WHERE name = ?")?
             .query_row([name.as_str()], task_row)
@@ -83,33 +125,46 @@ impl Database {
     }
 
     pub fn tasks(&self) -> Result<Vec<TaskRow>> {
-        let connection = self.0.lock();
+        let connection = self.connection.lock();
         let mut statement = connection.prepare_cached("SELECT * FROM tasks ORDER BY created_ms, name")?;
         Ok(statement.query_map([], task_row)?.collect::<Result<_, _>>()?)
     }
 
     /// Adds a task or replaces its token. A revocation is never taken back.
     pub fn save_task(&self, task: &TaskRow) -> Result<()> {
-        let upsert = "INSERT INTO tasks VALUES (?1, ?2, ?3, ?4, ?5, ?6) \
-                      ON CONFLICT (id) DO UPDATE SET token = ?3, default_manifest = ?5";
+        let upsert = "INSERT INTO tasks VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7) \
+                      ON CONFLICT (id) DO UPDATE SET token = ?3, default_manifest = ?5, terms = ?7";
         let values = params![
             task.id,
             task.name.as_str(),
             task.token.expose(),
             task.revoked,
             task.default_manifest,
-            task.created_ms as i64
+            task.created_ms as i64,
+            json!(task.terms).to_string()
         ];
-        Ok(self.0.lock().prepare_cached(upsert)?.execute(values).map(drop)?)
+        Ok(self.connection.lock().prepare_cached(upsert)?.execute(values).map(drop)?)
     }
 
-    pub fn revoke_task(&self, id: &str) -> Result<()> {
-        Ok(self.0.lock().execute("UPDATE tasks SET revoked = 1 WHERE id = ?", [id]).map(drop)?)
+    pub fn save_terms(&self, id: &str, terms: Terms) -> Result<()> {
+        Ok(self
+            .connection
+            .lock()
+            .prepare_cached("UPDATE tasks SET terms = ? WHERE id = ?")?
+            .execute(params![json!(terms).to_string(), id])
+            .map(drop)?)
+    }
+
+    pub fn revoke_tasks(&self, ids: &[&str]) -> Result<()> {
+        let update = "UPDATE tasks SET revoked = 1 WHERE id IN (SELECT value FROM json_each(?))";
+        self.reserve
+            .spend_if_needed(|| Ok(self.connection.lock().execute(update, [json!(ids).to_string()]).map(drop)?))
     }
 
     /// Its receipts stay.
     pub fn delete_task(&self, id: &str) -> Result<()> {
-        Ok(self.0.lock().execute("DELETE FROM tasks WHERE id = ?", [id]).map(drop)?)
+        self.reserve
+            .spend_if_needed(|| Ok(self.connection.lock().execute("DELETE FROM tasks WHERE id = ?", [id]).map(drop)?))
     }
 
     /// Saving one again, as after a crash, changes nothing.
@@ -122,11 +177,15 @@ impl Database {
             receipt.committed_ms as i64,
             receipt.envelope
         ];
-        Ok(self.0.lock().execute("INSERT OR IGNORE INTO receipts VALUES (?, ?, ?, ?, ?, ?)", values).map(drop)?)
+        Ok(self
+            .connection
+            .lock()
+            .execute("INSERT OR IGNORE INTO receipts VALUES (?, ?, ?, ?, ?, ?)", values)
+            .map(drop)?)
     }
 
     pub fn receipts(&self, task_id: &str) -> Result<Vec<Receipt>> {
-        let connection = self.0.lock();
+        let connection = self.connection.lock();
         let mut statement = connection.prepare_cached("SELECT * FROM receipts WHERE task_id = ? ORDER BY rowid")?;
         let receipt = |row: &Row| {
             Ok(Receipt {
@@ -145,10 +204,11 @@ fn task_row(row: &Row) -> rusqlite::Result<TaskRow> {
     let name = TaskName::try_from(row.get::<_, String>("name")?);
     Ok(TaskRow {
         id: row.get("id")?,
-        name: name.map_err(|error| rusqlite::types::FromSqlError::Other(error.into()))?,
+        name: name.map_err(|error| FromSqlError::Other(error.into()))?,
         token: Token::new(&row.get::<_, String>("token")?),
         revoked: row.get("revoked")?,
         default_manifest: row.get("default_manifest")?,
         created_ms: row.get::<_, i64>("created_ms")? as u64,
+        terms: row.get("terms")?,
     })
 }

@@ -65,7 +65,7 @@ impl Task {
             id: grant.row.id.clone(),
             name: grant.row.name.clone(),
             folder: state.task(&grant.row.id),
-            lease: Arc::new(Lease::new(grant.claims.expires_ms, grant.row.revoked)),
+            lease: Arc::new(Lease::new(grant.row.terms, grant.row.revoked)),
             state: state.clone(),
             grant: Mutex::new(Arc::new(grant)),
             loaded: Mutex::new(Loaded { meter, workspaces: BTreeMap::new(), discarded: false }),
@@ -96,16 +96,20 @@ impl Task {
         self.sessions().iter().any(|(_, session)| !session.is_leaving())
     }
 
-    /// Ends every mount. Returns a line for each whose kernel may still hold cached content.
-    pub fn end_sessions(&self, reason: &str) -> Vec<String> {
-        let (sessions, deadline) = (self.sessions(), Instant::now() + KERNEL_TIME);
-        sessions.iter().for_each(|(_, session)| session.end(reason));
-        let stuck = sessions.iter().filter(|(_, session)| !session.wait_until_finished(deadline));
-        stuck
-            .map(|(mount, _)| {
-                format!("the kernel behind mount {mount} did not drop its cache, so what it has read stays readable")
-            })
-            .collect()
+    /// Has each mount's keeper look at the lease again.
+    pub fn wake_sessions(&self) {
+        self.sessions().iter().for_each(|(_, session)| session.inbox.ring());
+    }
+
+    /// Ends every mount of these tasks, all at once. Returns a line for each mount whose kernel may
+    /// still hold cached content.
+    pub fn end_sessions(tasks: &[&Task], reason: impl Fn(&TaskName) -> String) -> Vec<String> {
+        let sessions: Vec<_> =
+            tasks.iter().flat_map(|task| task.sessions().into_iter().map(|session| (&task.name, session))).collect();
+        sessions.iter().for_each(|(task, (_, session))| session.end(&reason(task)));
+        let deadline = Instant::now() + KERNEL_TIME;
+        let stuck = sessions.iter().filter(|(_, (_, session))| !session.wait_until_finished(deadline));
+        stuck.map(|(task, (mount, _))| format!("the kernel behind mount {mount} of task {task} did not drop its cache, so what it has read stays readable")).collect()
     }
 
     /// Waits for the sessions that `select` picks to go, unless one of them means to stay.
@@ -224,7 +228,7 @@ impl Work<'_> {
     pub fn replace_grant(&mut self, grant: Grant) {
         self.unload();
         self.loaded.meter = Meter::new(grant.claims.manifest.quota);
-        self.task.lease.extend_to(grant.claims.expires_ms);
+        self.task.lease.set_terms(grant.row.terms);
         self.grant = Arc::new(grant);
         *self.task.grant.lock() = self.grant.clone();
     }

@@ -55,8 +55,10 @@ pub enum Command {
     },
     /// Mount a task for a sandbox of your own, until SIGTERM
     Mount(MountArgs),
-    /// End a task's access for good, and keep its work
-    Revoke { task: TaskName },
+    /// Start leases afresh, and resume the tasks whose lease has lapsed
+    Renew(Target),
+    /// End access for good, and keep the work
+    Revoke(Target),
     /// Run the broker in the foreground
     Serve {
         #[arg(long, hide = true)]
@@ -64,6 +66,21 @@ pub enum Command {
     },
     /// End every mount and the broker; tasks keep their work
     Stop,
+}
+
+#[derive(clap::Args)]
+#[group(required = true, multiple = false)]
+pub struct Target {
+    pub task: Option<TaskName>,
+    /// Every task of this agent
+    #[arg(long, value_name = "NAME")]
+    pub agent: Option<String>,
+    /// Every task of this workflow
+    #[arg(long, value_name = "NAME")]
+    pub workflow: Option<String>,
+    /// Every task
+    #[arg(long)]
+    pub all: bool,
 }
 
 #[derive(clap::Args)]

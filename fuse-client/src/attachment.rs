@@ -19,7 +19,14 @@ pub struct Owner {
     pub gid: u32,
 }
 
-/// The broker serves the mount for as long as this is open. It turns readable when the mount ends.
+pub enum LeaseChange {
+    /// With the reason, for a person.
+    Paused(String),
+    Resumed,
+}
+
+/// The broker serves the mount for as long as this is open. It turns readable when the lease
+/// changes or the mount ends.
 pub struct Attachment(UnixStream);
 
 impl Attachment {
@@ -33,29 +40,35 @@ impl Attachment {
 
     /// Returns the host folder behind the mount.
     pub fn accepted(&self) -> Result<PathBuf, MountError> {
+        match self.next_event()? {
+            Event::Accepted(accepted) => Ok(accepted.store.into()),
+            _ => Err(io::Error::from(io::ErrorKind::InvalidData).into()),
+        }
+    }
+
+    /// Waits for a change of the lease. The mount's end is an error that says why it ended.
+    pub fn next_change(&self) -> Result<LeaseChange, MountError> {
+        match self.next_event()? {
+            Event::Paused(reason) => Ok(LeaseChange::Paused(reason)),
+            Event::Resumed(_) => Ok(LeaseChange::Resumed),
+            _ => Err(io::Error::from(io::ErrorKind::InvalidData).into()),
+        }
+    }
+
+    fn next_event(&self) -> Result<Event, MountError> {
         let Some(frame) = socket::receive(&self.0)? else {
             return Err(MountError::Ended("the broker is gone; what the task wrote is kept".into()));
         };
         match AttachEvent::decode(frame.payload.as_slice()).map_err(io::Error::from)?.event {
-            Some(Event::Accepted(accepted)) => Ok(accepted.store.into()),
             Some(Event::Ended(reason)) => Err(MountError::Ended(reason)),
             Some(Event::Unmounted(_)) => Err(MountError::Unmounted),
-            None => Err(io::Error::from(io::ErrorKind::InvalidData).into()),
+            event => Ok(event.ok_or(io::Error::from(io::ErrorKind::InvalidData))?),
         }
     }
 
     /// Passes the mounted device on and closes this copy, so the mount cannot outlive the broker.
     pub fn hand_over(&self, device: Device) -> Result<(), MountError> {
         Ok(socket::send(&self.0, &[], &[device.as_fd()])?)
-    }
-
-    /// Waits for the mount to end, and says why it did.
-    pub fn ended(&self) -> MountError {
-        loop {
-            if let Err(reason) = self.accepted() {
-                return reason;
-            }
-        }
     }
 }
 

@@ -58,9 +58,15 @@ impl MountArgs {
         }
         let device = Device::mount_as_user(&at, user)?;
         let outcome = attachment.hand_over(device).and_then(|()| {
-            let mut waits = [PollFd::new(&signalled, PollFlags::IN), PollFd::new(&attachment, PollFlags::IN)];
-            rustix::io::retry_on_intr(|| rustix::event::poll(&mut waits, None)).map_err(io::Error::from)?;
-            if waits[0].revents().is_empty() { Err(attachment.ended()) } else { Ok(()) }
+            loop {
+                let mut waits = [PollFd::new(&signalled, PollFlags::IN), PollFd::new(&attachment, PollFlags::IN)];
+                rustix::io::retry_on_intr(|| rustix::event::poll(&mut waits, None)).map_err(io::Error::from)?;
+                if !waits[0].revents().is_empty() {
+                    return Ok(());
+                }
+                // The mount stays through a lapse. Its processes are not this one's to stop.
+                attachment.next_change()?;
+            }
         });
         match outcome {
             Err(MountError::Unmounted) => Ok(()),

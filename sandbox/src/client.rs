@@ -121,10 +121,11 @@ impl Sandbox {
         }
     }
 
-    pub fn run(mut self, job: Job) -> Result<Ending> {
+    /// `on_pause` hears why the command was stopped for its lease, and `None` when it goes on.
+    pub fn run(mut self, job: Job, on_pause: impl Fn(Option<&str>)) -> Result<Ending> {
         let mut relays = Relays::new().step("make a pipe")?;
         let mut terminal = None;
-        let ending = self.attend(job, &mut relays, &mut terminal).step("run the command")?;
+        let ending = self.attend(job, &mut relays, &mut terminal, on_pause).step("run the command")?;
         let relayed = relays.finish();
         drop(terminal);
         for signal in GROUP_SIGNALS.into_iter().chain(PROCESS_SIGNALS) {
@@ -141,12 +142,18 @@ impl Sandbox {
         relayed.step("pass on the command's input and output").map(|()| ending)
     }
 
-    fn attend(&self, job: Job, relays: &mut Relays, terminal: &mut Option<Terminal>) -> io::Result<Ending> {
+    fn attend(
+        &self,
+        job: Job,
+        relays: &mut Relays,
+        terminal: &mut Option<Terminal>,
+        on_pause: impl Fn(Option<&str>),
+    ) -> io::Result<Ending> {
         let (woken, waker) = UnixStream::pair()?;
         let mut signals =
             SignalDelivery::with_pipe(woken, waker, SignalOnly, GROUP_SIGNALS.iter().chain(&PROCESS_SIGNALS))?;
         let mut keyboard = terminal::keyboard();
-        let mut may_suspend = keyboard.is_some();
+        let (mut may_suspend, mut is_paused) = (keyboard.is_some(), false);
         let streams = match relays.streams(geteuid().is_root().then_some(NOBODY)) {
             Ok(streams) => streams,
             Err(error) => {
@@ -169,6 +176,11 @@ impl Sandbox {
             if waits[0].revents().is_empty() {
                 for number in signals.pending() {
                     may_suspend |= number == SIGTSTP;
+                    if is_paused && [SIGINT, SIGTERM, SIGHUP, SIGQUIT].contains(&number) {
+                        // A stopped command cannot act on it, so hang up, which ends it.
+                        self.socket.shutdown(std::net::Shutdown::Write)?;
+                        ending = Ending::Exited { code: 128 + number as u8, others_remain: false, interrupt: None };
+                    }
                     match (number, terminal.as_mut()) {
                         (SIGWINCH, Some(terminal)) => terminal.resize().ok(),
                         (SIGCONT, Some(terminal)) => terminal.take_over().ok(),
@@ -194,7 +206,17 @@ impl Sandbox {
                     relays.add_terminal(terminal.insert(Terminal::new(master, keyboard.take())?))?;
                     send(&self.socket, &Order::Start, &[]).ok();
                 }
-                (Report::Stopped, _) if may_suspend => {
+                (Report::Paused(reason), _) => {
+                    is_paused = true;
+                    terminal.iter_mut().for_each(Terminal::give_back);
+                    on_pause(Some(&reason));
+                }
+                (Report::Resumed, _) => {
+                    is_paused = false;
+                    on_pause(None);
+                    terminal.as_mut().map(Terminal::take_over);
+                }
+                (Report::Stopped, _) if may_suspend && !is_paused => {
                     terminal.iter_mut().for_each(Terminal::give_back);
                     signal_hook::low_level::emulate_default_handler(SIGTSTP)?;
                 }

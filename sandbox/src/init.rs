@@ -6,7 +6,7 @@ use std::io;
 use std::os::fd::OwnedFd;
 use std::os::unix::net::{UnixListener, UnixStream};
 
-use leasefs_fuse_client::Attachment;
+use leasefs_fuse_client::{Attachment, LeaseChange};
 use rustix::event::{PollFd, PollFlags};
 use rustix::process::{Pid, PidfdFlags, Signal, WaitOptions};
 
@@ -23,19 +23,39 @@ struct Guest {
 
 pub fn supervise(listener: UnixListener, attachments: Vec<Attachment>) -> Result<Infallible> {
     let mut guests: Vec<Guest> = Vec::new();
+    let mut paused = vec![false; attachments.len()];
     loop {
-        let mut waits = vec![PollFd::new(&listener, PollFlags::IN)];
+        let was_paused = paused.contains(&true);
+        // A command that joins during a pause waits at the door.
+        let mut waits = vec![PollFd::new(
+            &listener,
+            if was_paused && !guests.is_empty() { PollFlags::empty() } else { PollFlags::IN },
+        )];
         waits.extend(attachments.iter().map(|attachment| PollFd::new(attachment, PollFlags::IN)));
         waits.extend(guests.iter().flat_map(|guest| {
             [PollFd::new(&guest.socket, PollFlags::RDHUP), PollFd::new(&guest.leader_exit, PollFlags::IN)]
         }));
         rustix::io::retry_on_intr(|| rustix::event::poll(&mut waits, None)).step("wait in the sandbox")?;
         let ready: Vec<bool> = waits.iter().map(|wait| !wait.revents().is_empty()).collect();
-        let (mounts_ended, guests_done) = ready[1..].split_at(attachments.len());
+        let (mounts_changed, guests_done) = ready[1..].split_at(attachments.len());
 
-        if let Some(index) = mounts_ended.iter().position(|&ended| ended) {
-            signal_everything();
-            leave(&guests, &Report::Ended(attachments[index].ended().to_string()), (listener, attachments));
+        if let Some(index) = mounts_changed.iter().position(|&changed| changed) {
+            let change = match attachments[index].next_change() {
+                Ok(change) => change,
+                Err(reason) => {
+                    signal_everything(Signal::KILL);
+                    leave(&guests, &Report::Ended(reason.to_string()), (listener, attachments));
+                }
+            };
+            paused[index] = matches!(change, LeaseChange::Paused(_));
+            if paused.contains(&true) != was_paused {
+                let (signal, report) = match change {
+                    LeaseChange::Paused(reason) => (Signal::STOP, Report::Paused(reason)),
+                    LeaseChange::Resumed => (Signal::CONT, Report::Resumed),
+                };
+                signal_everything(signal);
+                guests.iter().for_each(|guest| drop(send(&guest.socket, &report, &[])));
+            }
         } else if ready[0] {
             let (socket, _) = listener.accept().step("let a command in")?;
             let Some(leader) = syscalls::fork().step("start a command")? else {
@@ -47,7 +67,7 @@ pub fn supervise(listener: UnixListener, attachments: Vec<Attachment>) -> Result
         } else if let Some(index) = guests_done.iter().position(|&done| done) {
             let guest = guests.remove(index / 2);
             if guests.is_empty() {
-                signal_everything();
+                signal_everything(Signal::KILL);
                 leave(&[guest], &Report::Left { others_remain: false }, (listener, attachments));
             }
             kill_all_but(&guests).step("end a command's processes")?;
@@ -56,9 +76,9 @@ pub fn supervise(listener: UnixListener, attachments: Vec<Attachment>) -> Result
     }
 }
 
-fn signal_everything() {
+fn signal_everything(signal: Signal) {
     // To `kill`, the group of pid 1 means every process but the caller. None may be left.
-    rustix::process::kill_process_group(Pid::INIT, Signal::KILL).ok();
+    rustix::process::kill_process_group(Pid::INIT, signal).ok();
 }
 
 /// Lets go of the mounts only when every process is dead, and so has written its mapped pages back.

@@ -69,6 +69,9 @@ pub enum Report {
     /// Comes with the terminal's master side.
     Terminal,
     Stopped,
+    /// Every process is stopped until the lease is renewed.
+    Paused(String),
+    Resumed,
     Exited(u8),
     Killed {
         signal: i32,

@@ -26,12 +26,18 @@ pub struct Manifest {
     /// Who does the work. Shown in listings and receipts.
     #[serde(default, skip_serializing_if = "String::is_empty")]
     pub agent: String,
+    /// A group of tasks that can be renewed and revoked together.
+    #[serde(default, skip_serializing_if = "String::is_empty")]
+    pub workflow: String,
     /// What the work is for. Shown in listings and receipts.
     #[serde(default, skip_serializing_if = "String::is_empty")]
     pub intent: String,
     /// How long the token lasts.
     #[serde(default = "default_expiry")]
     pub expires: Period,
+    /// Access lapses unless it is renewed this often. The default is to last until `expires`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub lease: Option<Period>,
     /// Whether `leasefs run` lends the user's toolchains and package caches.
     #[serde(default = "default_toolchains")]
     pub toolchains: bool,
@@ -125,7 +131,9 @@ impl Manifest {
         Self {
             version: 1,
             agent: String::new(),
+            workflow: String::new(),
             intent: String::new(),
+            lease: None,
             expires: default_expiry(),
             toolchains: default_toolchains(),
             mounts: vec![workspace],

@@ -17,8 +17,7 @@ const MAX_MOUNTS: usize = 32;
 const MAX_RULES: usize = 10_000;
 
 /// Keys of the manifest format whose rules this version cannot enforce, each with what to do.
-const UNENFORCED: [(&str, &str); 6] = [
-    ("lease", "use `expires` to bound the task's time"),
+const UNENFORCED: [(&str, &str); 5] = [
     ("ask", "use `hide` or `read` for these paths"),
     ("network", "remove it; a sandbox has no network"),
     ("prefix", "name the subfolder in `store`"),
@@ -138,7 +137,7 @@ fn explain(message: &str) -> String {
         if let Some((_, advice)) = UNENFORCED.iter().find(|(known, _)| *known == key) {
             return format!("this version cannot enforce `{key}`; {advice}");
         }
-        if ["agent", "intent", "expires", "toolchains"].contains(&key) {
+        if ["agent", "workflow", "intent", "expires", "lease", "toolchains"].contains(&key) {
             return format!("`{key}` belongs at the top of the file, above the first [[mount]]");
         }
         let known: Vec<&str> = quoted.collect();

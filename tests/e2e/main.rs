@@ -8,6 +8,7 @@ mod display;
 mod git;
 mod host_edits;
 mod launcher;
+mod leases;
 mod manual;
 mod model;
 mod posix;

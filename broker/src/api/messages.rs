@@ -15,6 +15,7 @@ pub fn task(task: &Task) -> v1::Task {
     let state = match task.lease.check() {
         Ok(()) => v1::TaskState::Active,
         Err(Ended::Expired { .. }) => v1::TaskState::Expired,
+        Err(Ended::Lapsed) => v1::TaskState::Lapsed,
         Err(Ended::Revoked) => v1::TaskState::Revoked,
     };
     let mounts = manifest.mounts.iter().map(|mount| v1::Mount {
@@ -33,6 +34,9 @@ pub fn task(task: &Task) -> v1::Task {
         expires_ms: grant.claims.expires_ms,
         mounts: mounts.collect(),
         default_manifest: grant.row.default_manifest,
+        workflow: manifest.workflow.clone(),
+        lease_ms: manifest.lease.map_or(0, |lease| lease.0.as_millis() as u64),
+        lapses_ms: task.lease.terms().lapse.map_or(0, |lapse| lapse.wall_ms()),
     }
 }
 

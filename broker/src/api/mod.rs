@@ -14,7 +14,7 @@ use tokio::sync::{Notify, mpsc};
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Request, Response, Status};
 
-use crate::broker::{Broker, task_name};
+use crate::broker::{Broker, Target, task_name};
 use crate::error::{Doing, Error, Result};
 use crate::gate::{self, CommitOptions, Selection};
 
@@ -43,6 +43,17 @@ impl Api {
 fn selection(selection: Option<v1::Selection>) -> Result<(TaskName, Selection)> {
     let v1::Selection { task, paths, branch } = selection.unwrap_or_default();
     Ok((task_name(&task)?, Selection { paths, branch }))
+}
+
+fn target(target: Option<v1::Target>) -> Result<Target> {
+    use v1::target::By;
+    match target.and_then(|target| target.by) {
+        Some(By::Task(name)) => Ok(Target::Task(task_name(&name)?)),
+        Some(By::Agent(agent)) if !agent.is_empty() => Ok(Target::Agent(agent)),
+        Some(By::Workflow(workflow)) if !workflow.is_empty() => Ok(Target::Workflow(workflow)),
+        Some(By::All(true)) => Ok(Target::All),
+        _ => Err(Error::Invalid("name a task, an agent or a workflow, or ask for all".into())),
+    }
 }
 
 fn describing() -> String {
@@ -136,9 +147,26 @@ impl broker_server::Broker for Api {
         .await
     }
 
+    async fn renew(&self, request: Request<v1::RenewRequest>) -> Answer<v1::RenewResponse> {
+        self.call(request, |broker, request| {
+            let (target, mut tasks) = (target(request.target)?, Vec::new());
+            for task in broker.select(&target)? {
+                match broker.renew(&task) {
+                    Err(Error::Precondition(_)) if !matches!(target, Target::Task(_)) => {}
+                    renewed => tasks.push(renewed.map(|()| messages::task(&task))?),
+                }
+            }
+            Ok(v1::RenewResponse { tasks })
+        })
+        .await
+    }
+
     async fn revoke(&self, request: Request<v1::RevokeRequest>) -> Answer<v1::RevokeResponse> {
         self.call(request, |broker, request| {
-            Ok(v1::RevokeResponse { unstopped: broker.revoke(&task_name(&request.task)?)? })
+            let tasks = broker.select(&target(request.target)?)?;
+            let unstopped = broker.revoke(&tasks);
+            let tasks = tasks.iter().map(|task| messages::task(task)).collect();
+            Ok(v1::RevokeResponse { tasks, unstopped, broker: broker.state.path().display().to_string() })
         })
         .await
     }

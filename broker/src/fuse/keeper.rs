@@ -9,8 +9,8 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use fuser::{INodeNo, Notifier, SessionACL};
-use leasefs_proto::v1::Unmounted;
 use leasefs_proto::v1::attach_event::Event;
+use leasefs_proto::v1::{Resumed, Unmounted};
 use leasefs_schema::{Name, TaskName};
 use parking_lot::Mutex;
 use rustix::event::{PollFd, PollFlags, Timespec};
@@ -19,19 +19,27 @@ use rustix::time::{Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags};
 use super::Session;
 use super::adapter::{Adapter, os_name};
 use super::dispatch::Dispatcher;
-use crate::lease::Ended;
+use crate::lease::{Ended, Outlook};
 use crate::overlay::Ino;
 use crate::store::watch::HostEvents;
 use crate::workspace::{Stale, Workspace};
 
 const HANDSHAKE_SECONDS: i64 = 10;
-/// The client hears of an expiry this early, so that its processes end before they see errors.
-const EXPIRY_WARNING_MS: u64 = 50;
+const CLOCK_CHECK_INTERVAL: Duration = Duration::from_secs(60);
 const POLL_INTERVAL: Duration = Duration::from_millis(300);
 /// When to look again at a name that the host made and that turned out hidden.
 const SECOND_LOOKS: [Duration; 2] = [Duration::from_millis(25), Duration::from_millis(600)];
 
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Standing {
+    Active,
+    /// Access is about to end, and the client has been told to stop its processes.
+    Warned,
+    Cut,
+}
+
 struct Keeper<'a> {
+    standing: Standing,
     session: &'a Session,
     workspace: &'a Mutex<Workspace>,
     notifier: Notifier,
@@ -67,33 +75,34 @@ pub fn serve(
         Err(error) => ended.end(&format!("the mount failed: {error}\nWhat the task wrote is kept.")),
     })?;
 
-    let mut keeper = Keeper { session, workspace, notifier, next_poll: None, second_looks: Vec::new() };
+    let mut keeper =
+        Keeper { standing: Standing::Active, session, workspace, notifier, next_poll: None, second_looks: Vec::new() };
     let outcome = keeper.run(task);
-    keeper.take_everything_back();
+    session.begin_ending();
+    keeper.empty_caches();
     outcome
 }
 
 impl Keeper<'_> {
     fn run(&mut self, task: &TaskName) -> io::Result<()> {
-        let expires_ms = self.session.lease.expires_ms();
-        let expiry = wall_clock_alarm(expires_ms.saturating_sub(EXPIRY_WARNING_MS))?;
+        let alarm = rustix::time::timerfd_create(TimerfdClockId::Boottime, TimerfdFlags::CLOEXEC)?;
         while !self.session.is_ending() {
+            let it_value =
+                self.follow_lease(task).max(Duration::from_millis(1)).try_into().map_err(io::Error::other)?;
+            rustix::time::timerfd_settime(
+                &alarm,
+                TimerfdTimerFlags::empty(),
+                &Itimerspec { it_interval: Timespec::default(), it_value },
+            )?;
             let wake_at = self.second_looks.iter().map(|(when, _)| *when).chain(self.next_poll).min();
             let timeout = wake_at.and_then(|when| when.saturating_duration_since(Instant::now()).try_into().ok());
             let mut waits = [
                 PollFd::new(&self.session.socket, PollFlags::IN),
-                PollFd::new(&expiry, PollFlags::IN),
+                PollFd::new(&alarm, PollFlags::IN),
                 PollFd::new(&self.session.inbox.bell, PollFlags::IN),
             ];
             rustix::io::retry_on_intr(|| rustix::event::poll(&mut waits, timeout.as_ref()))?;
-            if !waits[0].revents().is_empty() {
-                break;
-            }
-            if !waits[1].revents().is_empty() {
-                self.session.tell_client(Event::Ended(Ended::Expired { at_ms: expires_ms }.explain(task)));
-                std::thread::sleep(Duration::from_millis(
-                    expires_ms.saturating_sub(crate::time::now_ms()).min(EXPIRY_WARNING_MS),
-                ));
+            if !waits[0].revents().is_empty() || self.session.is_ending() {
                 break;
             }
             self.follow_host();
@@ -103,6 +112,35 @@ impl Keeper<'_> {
             self.session.tell_client(Event::Ended(ended.explain(task)));
         }
         Ok(())
+    }
+
+    /// Warns the client, cuts access or resumes it, as the lease demands. Returns when to look again.
+    fn follow_lease(&mut self, task: &TaskName) -> Duration {
+        let Outlook { ending, left, notice } = self.session.lease.outlook();
+        let standing = match left {
+            Duration::ZERO => Standing::Cut,
+            _ if left <= notice => Standing::Warned,
+            _ => Standing::Active,
+        };
+        let before = std::mem::replace(&mut self.standing, standing);
+        match (before, standing, ending) {
+            (Standing::Active, Standing::Active, _) => {}
+            (_, Standing::Active, _) => self.session.tell_client(Event::Resumed(Resumed {})),
+            (Standing::Active, _, Ended::Lapsed) => self.session.tell_client(Event::Paused(ending.explain(task))),
+            (_, _, Ended::Lapsed) => {}
+            _ => self.session.tell_client(Event::Ended(ending.explain(task))),
+        }
+        match standing {
+            Standing::Cut if before != Standing::Cut => self.empty_caches(),
+            Standing::Cut => {}
+            Standing::Active | Standing::Warned => self.session.reset_drain(),
+        }
+        match standing {
+            // A wall clock that is set forward rings no alarm.
+            Standing::Active => (left - notice).min(CLOCK_CHECK_INTERVAL),
+            Standing::Warned => left,
+            Standing::Cut => self.session.lease.time_to_expiry(),
+        }
     }
 
     fn follow_host(&mut self) {
@@ -156,22 +194,9 @@ impl Keeper<'_> {
 
     /// Ending a connection would leave its cached pages readable, so access is refused first and
     /// then the caches are emptied. Dirty mapped pages are accepted during the first pass.
-    fn take_everything_back(&self) {
-        self.session.begin_ending();
+    fn empty_caches(&self) {
         self.drop_cached(Workspace::known_to_kernel);
-        self.session.close();
+        self.session.end_drain();
         self.drop_cached(Workspace::maybe_mapped);
     }
-}
-
-/// Turns readable at this time, also if the machine slept through it.
-fn wall_clock_alarm(ms: u64) -> io::Result<OwnedFd> {
-    let alarm = rustix::time::timerfd_create(TimerfdClockId::Realtime, TimerfdFlags::CLOEXEC)?;
-    let it_value = Duration::from_millis(ms.max(1)).try_into().map_err(io::Error::other)?;
-    rustix::time::timerfd_settime(
-        &alarm,
-        TimerfdTimerFlags::ABSTIME,
-        &Itimerspec { it_interval: Timespec::default(), it_value },
-    )?;
-    Ok(alarm)
 }

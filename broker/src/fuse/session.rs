@@ -4,7 +4,7 @@ use std::io;
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use leasefs_proto::socket;
 use leasefs_proto::v1::AttachEvent;
@@ -14,8 +14,10 @@ use prost::Message;
 use rustix::event::{PollFd, PollFlags, Timespec};
 
 use crate::error::{FsError, FsResult};
-use crate::lease::Lease;
+use crate::lease::{Ended, Lease};
 use crate::store::watch::Inbox;
+
+const DRAIN_TIME: Duration = Duration::from_secs(2);
 
 #[derive(Default)]
 struct Progress {
@@ -29,8 +31,9 @@ pub struct Session {
     pub(super) socket: UnixStream,
     pub(super) lease: Arc<Lease>,
     pub inbox: Arc<Inbox>,
-    /// Only the write-back of mapped pages is still accepted.
     ending: AtomicBool,
+    /// Once access has ended, mapped pages may still be written back until this time.
+    drain_ends: Mutex<Option<Instant>>,
     /// Nothing is accepted.
     closed: AtomicBool,
     client_told: AtomicBool,
@@ -40,17 +43,39 @@ pub struct Session {
 
 impl Session {
     pub fn new(socket: UnixStream, lease: Arc<Lease>) -> io::Result<Arc<Self>> {
-        let (ending, closed, client_told, progress, progressed) = Default::default();
-        Ok(Arc::new(Self { socket, lease, inbox: Inbox::new()?, ending, closed, client_told, progress, progressed }))
+        let (ending, drain_ends, closed, client_told, progress, progressed) = Default::default();
+        Ok(Arc::new(Self {
+            socket,
+            lease,
+            inbox: Inbox::new()?,
+            ending,
+            drain_ends,
+            closed,
+            client_told,
+            progress,
+            progressed,
+        }))
     }
 
     pub(super) fn admit(&self, is_write_back: bool) -> FsResult<()> {
-        let admitted = !self.is_closed() && (is_write_back || !self.is_ending());
-        if admitted { Ok(()) } else { Err(FsError::Cut) }
+        let has_access = !self.ending.load(Ordering::SeqCst) && self.lease.check().is_ok();
+        let is_draining =
+            || Instant::now() < *self.drain_ends.lock().get_or_insert_with(|| Instant::now() + DRAIN_TIME);
+        if !self.is_closed() && (has_access || (is_write_back && is_draining())) { Ok(()) } else { Err(FsError::Cut) }
     }
 
+    pub(super) fn end_drain(&self) {
+        *self.drain_ends.lock() = Some(Instant::now());
+    }
+
+    /// Access is back, so its next end gets a drain of its own.
+    pub(super) fn reset_drain(&self) {
+        *self.drain_ends.lock() = None;
+    }
+
+    /// Whether the mount is over for good. A lapse is not that.
     pub(super) fn is_ending(&self) -> bool {
-        self.ending.load(Ordering::SeqCst) || self.lease.check().is_err()
+        self.ending.load(Ordering::SeqCst) || self.lease.check().is_err_and(|ended| ended != Ended::Lapsed)
     }
 
     pub(super) fn is_closed(&self) -> bool {
@@ -61,9 +86,10 @@ impl Session {
         self.closed.store(true, Ordering::SeqCst);
     }
 
-    /// Gives the client the first reason that comes up, and no other.
+    /// After a reason for the mount's end, the client is told nothing more.
     pub(super) fn tell_client(&self, event: Event) {
-        if !self.client_told.swap(true, Ordering::SeqCst) {
+        let is_last = matches!(event, Event::Ended(_) | Event::Unmounted(_));
+        if !self.client_told.fetch_or(is_last, Ordering::SeqCst) {
             // A client that has gone needs no reason.
             socket::send(&self.socket, &AttachEvent { event: Some(event) }.encode_to_vec(), &[]).ok();
         }

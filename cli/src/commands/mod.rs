@@ -1,5 +1,6 @@
 //! One module for each group of commands.
 
+mod access;
 mod aftermath;
 mod broker;
 mod review;
@@ -23,7 +24,8 @@ pub fn dispatch(command: Command) -> Result<u8> {
         Command::Discard { task } => tasks::discard(&mut client()?, task.as_str()),
         Command::Grant { name, source } => tasks::print_token(&mut client()?, &name, &source),
         Command::Mount(args) => connect_or_start(&state).and_then(|_| Ok(args.run(&state.attach_socket())?)),
-        Command::Revoke { task } => tasks::revoke(&mut client()?, task.as_str()),
+        Command::Renew(target) => access::renew(&mut client()?, &state, target),
+        Command::Revoke(target) => access::revoke(&mut client()?, target),
         Command::Serve { on_demand } => broker::serve(state, on_demand),
         Command::Stop => broker::stop(&state),
     }

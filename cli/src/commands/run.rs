@@ -10,11 +10,12 @@ use leasefs_sandbox::{Ending, Interrupt, Job, MountPoint, Sandbox, Spec};
 use leasefs_schema::manifest::HOME;
 
 use super::aftermath::{self, Finished};
-use super::tasks;
+use super::{access, tasks};
 use crate::args::RunArgs;
 use crate::client::Client;
 use crate::environment;
 use crate::failure::{Failure, Result};
+use crate::output::style::note;
 
 pub fn run(state: &StateFolder, args: RunArgs) -> Result<u8> {
     state.check_is_ours()?;
@@ -33,7 +34,14 @@ pub fn run(state: &StateFolder, args: RunArgs) -> Result<u8> {
         environment: environment::for_command(&fixed, &args.env),
         directory: directory.into(),
     };
-    let not_started = match sandbox.run(job) {
+    // With a token, the lease is its orchestrator's to renew.
+    if args.token_file.is_none() {
+        access::keep_renewing(state, &task)?;
+    }
+    let on_pause = |reason: Option<&str>| {
+        note(&reason.map_or("leasefs: resumed\n".into(), |reason| format!("leasefs: paused: {reason}\n")))
+    };
+    let not_started = match sandbox.run(job, on_pause) {
         Ok(Ending::Exited { code, others_remain, interrupt }) => {
             let finished =
                 Finished { task: &task.name, is_new, code, others_remain, was_interrupted: interrupt.is_some() };

@@ -1,11 +1,11 @@
-//! `grant`, `ls`, `show`, `revoke` and `discard`.
+//! `grant`, `ls`, `show` and `discard`.
 
 use std::fs::File;
 use std::io::Read;
 use std::path::Path;
 
 use leasefs_proto::v1::get_task_request::By;
-use leasefs_proto::v1::{DiscardRequest, GrantRequest, GrantResponse, ListTasksRequest, ManifestFile, RevokeRequest};
+use leasefs_proto::v1::{DiscardRequest, GrantRequest, GrantResponse, ListTasksRequest, ManifestFile};
 use leasefs_schema::text::escape_text;
 use leasefs_schema::{MAX_MANIFEST_BYTES, TaskName};
 
@@ -85,18 +85,6 @@ pub fn show(client: &mut Client, task: &str, as_json: bool) -> Result<()> {
     let digest = if set.changes.is_empty() { String::new() } else { set.digest.clone() };
     let details = tasks::details(&response, [("digest", digest), ("pending", changes::tally(&set))]);
     Ok(print(&(details + &changes::summary(&set, Stream::Stdout)))?)
-}
-
-pub fn revoke(client: &mut Client, task: &str) -> Result<()> {
-    let unstopped = client.call(async |broker| broker.revoke(RevokeRequest { task: task.into() }).await)?.unstopped;
-    if !unstopped.is_empty() {
-        return Err(Failure::new(format!(
-            "task {task} is revoked, but {}\nEnd that sandbox.",
-            unstopped.join(", and ")
-        )));
-    }
-    note(&format!("Revoked task {task}. Its work is kept: `leasefs diff {task}` shows it.\n"));
-    Ok(())
 }
 
 pub fn discard(client: &mut Client, task: &str) -> Result<()> {

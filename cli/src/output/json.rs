@@ -42,6 +42,8 @@ pub fn task(task: &Task) -> Value {
         "state": tasks::state(task),
         "mounted": task.mounted,
         "agent": text_or_null(&task.agent),
+        "workflow": text_or_null(&task.workflow),
+        "lapses": (task.lapses_ms > 0).then(|| tasks::timestamp(task.lapses_ms)),
         "intent": text_or_null(&task.intent),
         "created": tasks::timestamp(task.created_ms),
         "expires": tasks::timestamp(task.expires_ms),

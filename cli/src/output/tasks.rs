@@ -12,6 +12,7 @@ pub fn state(task: &Task) -> &'static str {
     match task.state() {
         TaskState::Active => "active",
         TaskState::Expired => "expired",
+        TaskState::Lapsed => "lapsed",
         TaskState::Revoked => "revoked",
         TaskState::Unspecified => "unknown",
     }
@@ -40,7 +41,7 @@ fn one_line(text: &str) -> String {
 }
 
 fn activity(task: &Task) -> &'static str {
-    if task.mounted { "mounted" } else { state(task) }
+    if task.mounted && task.state() == TaskState::Active { "mounted" } else { state(task) }
 }
 
 pub fn table(tasks: &[Task]) -> String {
@@ -73,7 +74,9 @@ pub fn details(response: &GetTaskResponse, changes: [(&str, String); 2]) -> Stri
         ("task", task.name.clone()),
         ("state", activity(&task).into()),
         ("agent", task.agent.clone()),
+        ("workflow", task.workflow.clone()),
         ("intent", task.intent.clone()),
+        ("lapses", if task.lapses_ms == 0 { String::new() } else { relative(task.lapses_ms) }),
         ("expires", format!("{} ({})", timestamp(task.expires_ms), relative(task.expires_ms))),
     ];
     for mount in task.mounts.iter().filter(|mount| !mount.implicit) {

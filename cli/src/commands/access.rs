@@ -1,0 +1,68 @@
+//! Changing a task's access while it runs.
+
+use std::time::Duration;
+
+use leasefs_broker::StateFolder;
+use leasefs_proto::v1::target::By;
+use leasefs_proto::v1::{self, RenewRequest, RevokeRequest, Task};
+
+use crate::args::Target;
+use crate::client::Client;
+use crate::failure::{Failure, Result};
+use crate::output::style::{count, note};
+
+fn by(target: Target) -> Option<v1::Target> {
+    let by = target
+        .task
+        .map(|task| By::Task(task.to_string()))
+        .or(target.agent.map(By::Agent))
+        .or(target.workflow.map(By::Workflow));
+    Some(v1::Target { by: Some(by.unwrap_or(By::All(target.all))) })
+}
+
+/// Under `sudo` a command talks to root's broker, where finding nothing must not look like success.
+fn summed_up(done: &str, tasks: &[Task], broker: &str) -> Result<String> {
+    if tasks.is_empty() {
+        return Err(Failure::new(format!(
+            "nothing was {done}: no task of the broker at {broker} matches\nEach user has a broker. For another's, set LEASEFS_HOME to its state folder."
+        )));
+    }
+    let names: Vec<_> = tasks.iter().map(|task| task.name.as_str()).collect();
+    Ok(format!("{} {done} by the broker at {broker}: {}", count(tasks.len(), "task"), names.join(", ")))
+}
+
+pub fn renew(client: &mut Client, state: &StateFolder, target: Target) -> Result<()> {
+    let tasks = client.call(async |broker| broker.renew(RenewRequest { target: by(target) }).await)?.tasks;
+    note(&(summed_up("renewed", &tasks, &state.path().display().to_string())? + "\n"));
+    Ok(())
+}
+
+pub fn revoke(client: &mut Client, target: Target) -> Result<()> {
+    let response = client.call(async |broker| broker.revoke(RevokeRequest { target: by(target) }).await)?;
+    note(
+        &(summed_up("revoked", &response.tasks, &response.broker)?
+            + "\nThe work is kept; `leasefs diff TASK` shows it.\n"),
+    );
+    if response.unstopped.is_empty() {
+        Ok(())
+    } else {
+        Err(Failure::new(format!("not everything was stopped:\n{}", response.unstopped.join("\n"))))
+    }
+}
+
+/// Renews the task's lease for as long as this process runs.
+pub fn keep_renewing(state: &StateFolder, task: &Task) -> Result<()> {
+    if task.lease_ms == 0 {
+        return Ok(());
+    }
+    let (mut client, interval) = (Client::connect(state)?, Duration::from_millis(task.lease_ms / 3));
+    let request = RenewRequest { target: Some(v1::Target { by: Some(By::Task(task.name.clone())) }) };
+    std::thread::Builder::new().spawn(move || {
+        loop {
+            std::thread::sleep(interval);
+            // If access has ended for good, the sandbox says so.
+            client.call(async |broker| broker.renew(request.clone()).await).ok();
+        }
+    })?;
+    Ok(())
+}
