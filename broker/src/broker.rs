@@ -6,13 +6,13 @@ use std::time::{Duration, Instant};
 
 use leasefs_proto::v1::GrantRequest;
 use leasefs_schema::token::key_id;
-use leasefs_schema::{Claims, Manifest, TaskName, Token};
+use leasefs_schema::{Amendment, Claims, Manifest, TaskName, Token};
 use parking_lot::Mutex;
 
 use crate::database::{Database, TaskRow};
 use crate::disk::{if_present, random_hex};
 use crate::error::{Doing, Error, Result};
-use crate::gate::{self, Gate};
+use crate::gate::{self, Gate, Selection};
 use crate::grant::Resolver;
 use crate::lease::{Ended, Terms};
 use crate::state::StateFolder;
@@ -130,7 +130,7 @@ impl Broker {
             .token
             .verify(&self.gate.key.verifying_key())
             .doing(|| format!("trust the stored grant of task {}", row.name))?;
-        Ok(Grant { row, claims })
+        Ok(Grant { committed: self.gate.database.committed(&row.id)?, row, claims })
     }
 
     /// Runs `action` with the task's work lock, and with no commit of the task half done.
@@ -218,7 +218,11 @@ impl Broker {
             manifest,
         };
         tracing::info!(task = %row.name, "granted");
-        Ok(Grant { row: TaskRow { token: Token::sign(&claims, &self.gate.key), ..row }, claims })
+        Ok(Grant {
+            committed: self.gate.database.committed(&row.id)?,
+            row: TaskRow { token: Token::sign(&claims, &self.gate.key), ..row },
+            claims,
+        })
     }
 
     /// Gives a task that is not saved yet the scratch and ignored files of the task named `from`.
@@ -283,6 +287,24 @@ impl Broker {
         let terms = task.lease.renew();
         task.wake_sessions();
         self.gate.database.save_terms(&task.id, terms)
+    }
+
+    /// Grants or withdraws single paths. The task's token stays good.
+    pub fn amend(&self, name: &TaskName, amendment: Amendment, paths: &Selection) -> Result<()> {
+        self.with_work(name, |work| {
+            let mut grant = Grant::clone(&work.grant);
+            let mounts = &mut grant.claims.manifest.mounts;
+            let authored = mounts.iter().take_while(|mount| !mount.is_implicit()).count();
+            let selected = paths.resolve(&mounts[..authored])?;
+            for (mount, paths) in mounts.iter_mut().zip(selected) {
+                paths.iter().try_for_each(|path| mount.amend(amendment, path)).map_err(Error::Invalid)?;
+            }
+            grant.row.token = Token::sign(&grant.claims, &self.gate.key);
+            grant.row.terms = work.task.lease.terms();
+            self.gate.database.save_task(&grant.row)?;
+            tracing::info!(task = %name, ?amendment, "amended");
+            work.amend_grant(grant)
+        })
     }
 
     /// Returns what could not be stopped.

@@ -33,7 +33,9 @@ const TABLES: &str = "
         digest TEXT NOT NULL,
         message TEXT NOT NULL,
         committed_ms INTEGER NOT NULL,
-        envelope TEXT NOT NULL
+        envelope TEXT NOT NULL,
+        bytes INTEGER NOT NULL,
+        deletions INTEGER NOT NULL
     ) STRICT;
     CREATE INDEX receipts_by_task ON receipts (task_id);";
 
@@ -57,6 +59,20 @@ pub struct Receipt {
     pub message: String,
     pub committed_ms: u64,
     pub envelope: String,
+    pub size: Committed,
+}
+
+/// What commits have put into a store, and taken out of it.
+#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
+pub struct Committed {
+    pub bytes: u64,
+    pub deletions: u64,
+}
+
+impl Committed {
+    fn from_row(row: &Row) -> rusqlite::Result<Self> {
+        Ok(Self { bytes: row.get::<_, i64>("bytes")? as u64, deletions: row.get::<_, i64>("deletions")? as u64 })
+    }
 }
 
 pub struct Database {
@@ -175,13 +191,20 @@ impl Database {
             receipt.digest,
             receipt.message,
             receipt.committed_ms as i64,
-            receipt.envelope
+            receipt.envelope,
+            receipt.size.bytes as i64,
+            receipt.size.deletions as i64
         ];
         Ok(self
             .connection
             .lock()
-            .execute("INSERT OR IGNORE INTO receipts VALUES (?, ?, ?, ?, ?, ?)", values)
+            .execute("INSERT OR IGNORE INTO receipts VALUES (?, ?, ?, ?, ?, ?, ?, ?)", values)
             .map(drop)?)
+    }
+
+    pub fn committed(&self, task_id: &str) -> Result<Committed> {
+        let sums = "SELECT ifnull(sum(bytes), 0) AS bytes, ifnull(sum(deletions), 0) AS deletions FROM receipts WHERE task_id = ?";
+        Ok(self.connection.lock().prepare_cached(sums)?.query_row([task_id], Committed::from_row)?)
     }
 
     pub fn receipts(&self, task_id: &str) -> Result<Vec<Receipt>> {
@@ -194,6 +217,7 @@ impl Database {
                 message: row.get("message")?,
                 committed_ms: row.get::<_, i64>("committed_ms")? as u64,
                 envelope: row.get("envelope")?,
+                size: Committed::from_row(row)?,
             })
         };
         Ok(statement.query_map([task_id], receipt)?.collect::<Result<_, _>>()?)

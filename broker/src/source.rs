@@ -93,6 +93,13 @@ impl Source {
         Ok(Self { screen, git: GitFolders::new(git) })
     }
 
+    /// Which git objects may be lent is worked out again too.
+    pub fn set_rules(&mut self, mount: &Mount) -> io::Result<()> {
+        self.screen.policy = Arc::new(Policy::new(mount).map_err(io::Error::other)?);
+        self.git.set_rules(serde_json::to_string(mount)?);
+        Ok(())
+    }
+
     pub fn store(&self) -> &Arc<Folder> {
         &self.screen.store
     }

@@ -8,13 +8,13 @@ use std::time::{Duration, Instant};
 use leasefs_schema::{Claims, Mount, RelPath, TaskName};
 use parking_lot::{Mutex, MutexGuard};
 
-use crate::database::TaskRow;
+use crate::database::{Committed, TaskRow};
 use crate::error::{Doing, Error, Result};
 use crate::fuse::Session;
 use crate::git::GitSettings;
 use crate::lease::Lease;
 use crate::overlay::Overlay;
-use crate::quota::Meter;
+use crate::quota::{Meter, Usage};
 use crate::source::Source;
 use crate::state::StateFolder;
 use crate::store::{Folder, Identity};
@@ -30,6 +30,14 @@ pub type SharedWorkspace = Arc<Mutex<Workspace>>;
 pub struct Grant {
     pub row: TaskRow,
     pub claims: Claims,
+    /// What the task had committed when this was loaded or made.
+    pub committed: Committed,
+}
+
+impl Grant {
+    fn meter(&self) -> Arc<Meter> {
+        Meter::new(self.claims.manifest.quota, Usage { deletions: self.committed.deletions, ..Usage::default() })
+    }
 }
 
 pub struct Task {
@@ -60,7 +68,7 @@ pub struct Work<'a> {
 
 impl Task {
     pub fn new(state: &StateFolder, grant: Grant) -> Self {
-        let meter = Meter::new(grant.claims.manifest.quota);
+        let meter = grant.meter();
         Self {
             id: grant.row.id.clone(),
             name: grant.row.name.clone(),
@@ -158,7 +166,7 @@ impl Work<'_> {
                 )
             };
             self.task.wait_for_unmount(|name| name == mount.name).map_err(|_| Error::Precondition(replaced()))?;
-            self.loaded.workspaces.remove(&mount.name).into_iter().for_each(|(old, _)| old.lock().overlay.retire());
+            self.loaded.workspaces.remove(&mount.name).into_iter().for_each(|(old, _)| old.lock().retire());
         }
         let open = || -> std::io::Result<Workspace> {
             let store = self.open_store(Path::new(&mount.store))?;
@@ -171,7 +179,7 @@ impl Work<'_> {
                 trust_history: mount.git_history,
                 owner: (0, 0),
             };
-            Ok(Workspace::new(overlay, Source::new(store, mount, git)?))
+            Ok(Workspace::new(overlay, Source::new(store, mount, git)?, !mount.is_implicit()))
         };
         let workspace =
             Arc::new(Mutex::new(open().doing(|| format!("open {} for task {}", mount.store, self.task.name))?));
@@ -191,7 +199,7 @@ impl Work<'_> {
         let old = used.then(|| self.loaded.workspaces.remove(&mount.name)).flatten().map(|(old, _)| old);
         let mut old = old.as_ref().map(|old| old.lock());
         let workspace = self.workspace(mount)?;
-        old.iter_mut().for_each(|old| old.overlay.retire());
+        old.iter_mut().for_each(|old| old.retire());
         self.meter()?;
         self.loaded.workspaces.insert(mount.name.clone(), (workspace.clone(), true));
         workspace.lock().attach(session.inbox.clone(), owner).doing(|| format!("mount {}", mount.store))?;
@@ -227,10 +235,31 @@ impl Work<'_> {
     /// Call [`Work::wait_until_unmounted`] first.
     pub fn replace_grant(&mut self, grant: Grant) {
         self.unload();
-        self.loaded.meter = Meter::new(grant.claims.manifest.quota);
+        self.loaded.meter = grant.meter();
         self.task.lease.set_terms(grant.row.terms);
         self.grant = Arc::new(grant);
         *self.task.grant.lock() = self.grant.clone();
+    }
+
+    /// Changes the rules of the present grant, under running mounts too.
+    pub fn amend_grant(&mut self, grant: Grant) -> Result<()> {
+        // Mapped writes that were made under the old rules should still arrive.
+        self.flush().ok();
+        let earlier = std::mem::replace(&mut self.grant, Arc::new(grant));
+        *self.task.grant.lock() = self.grant.clone();
+        let mounts = self.grant.claims.manifest.mounts.iter().zip(&earlier.claims.manifest.mounts);
+        let applied = mounts.filter(|(new, old)| new != old).try_for_each(|(mount, _)| {
+            let loaded = self.loaded.workspaces.get(&mount.name);
+            loaded
+                .map_or(Ok(()), |(workspace, _)| workspace.lock().set_rules(mount))
+                .doing(|| format!("change the rules for {}", mount.store))
+        });
+        if applied.is_err() {
+            Task::end_sessions(&[self.task], |name| {
+                format!("the rules of task {name} changed, and its mount could not follow")
+            });
+        }
+        applied.and_then(|()| self.flush())
     }
 
     pub fn mark_discarded(&mut self) {
@@ -240,7 +269,7 @@ impl Work<'_> {
 
     fn unload(&mut self) {
         for (workspace, _) in std::mem::take(&mut self.loaded.workspaces).into_values() {
-            workspace.lock().overlay.retire();
+            workspace.lock().retire();
         }
     }
 }

@@ -55,6 +55,21 @@ pub enum Command {
     },
     /// Mount a task for a sandbox of your own, until SIGTERM
     Mount(MountArgs),
+    /// Let a task read more paths, also while it runs
+    Allow {
+        task: TaskName,
+        #[arg(required = true)]
+        paths: Vec<OsString>,
+        /// Let it change and commit them too
+        #[arg(long)]
+        write: bool,
+    },
+    /// Take paths back from a task, even those that it has open
+    Withdraw {
+        task: TaskName,
+        #[arg(required = true)]
+        paths: Vec<OsString>,
+    },
     /// Start leases afresh, and resume the tasks whose lease has lapsed
     Renew(Target),
     /// End access for good, and keep the work
@@ -109,6 +124,9 @@ pub struct RunArgs {
     /// Discard the task afterwards; with --commit, only if it was committed
     #[arg(long)]
     pub rm: bool,
+    /// Let the task read a hidden file, such as .env
+    #[arg(long, value_name = "PATH", conflicts_with = "token_file")]
+    pub read: Vec<OsString>,
     /// Pass a variable into the sandbox
     #[arg(short, long, value_name = "NAME[=VALUE]")]
     pub env: Vec<OsString>,

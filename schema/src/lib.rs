@@ -2,6 +2,7 @@
 //!
 //! Nothing here does I/O or reads a clock.
 
+mod amend;
 mod builtin;
 pub mod manifest;
 mod matcher;
@@ -13,6 +14,7 @@ pub mod text;
 pub mod token;
 pub mod units;
 
+pub use amend::Amendment;
 pub use manifest::{Manifest, Mount, Quota};
 pub use parse::{MAX_MANIFEST_BYTES, ManifestError, ManifestFile};
 pub use path::{Name, PathError, RelPath, TaskName};

@@ -1,6 +1,7 @@
 //! The manifest's types. Their doc comments become the JSON Schema's descriptions.
 
 use std::collections::BTreeMap;
+use std::num::NonZeroU32;
 use std::time::Duration;
 
 use schemars::JsonSchema;
@@ -87,6 +88,9 @@ pub struct Mount {
     /// Not there for the task, whatever else names it. A bare name matches at any depth.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub hide: Vec<Pattern>,
+    /// As `hide`, but no exception lifts it. `leasefs withdraw` adds to it.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub withdrawn: Vec<Pattern>,
     /// Files that are served only while they have this content.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub pin: BTreeMap<String, Pin>,
@@ -95,7 +99,7 @@ pub struct Mount {
     pub git_history: bool,
 }
 
-/// Limits on what a task holds in its overlay, scratch included.
+/// Limits on what a task holds and does, scratch included.
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, default)]
 pub struct Quota {
@@ -103,11 +107,34 @@ pub struct Quota {
     pub bytes: Size,
     /// How many files, folders and links it has made or changed.
     pub files: u64,
+    /// The length that no file may grow past.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub file_bytes: Option<Size>,
+    /// How much it may read from its stores, in all.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub read_bytes: Option<Size>,
+    /// How many of its stores' files it may delete or move away, in all.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub deletions: Option<u64>,
+    /// How much it may commit without approval, in all.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub committed_bytes: Option<Size>,
+    /// Operations beyond this rate wait their turn.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub operations_per_second: Option<NonZeroU32>,
 }
 
 impl Default for Quota {
     fn default() -> Self {
-        Self { bytes: Size(64 << 30), files: 2_000_000 }
+        Self {
+            bytes: Size(64 << 30),
+            files: 2_000_000,
+            file_bytes: None,
+            read_bytes: None,
+            deletions: None,
+            committed_bytes: None,
+            operations_per_second: None,
+        }
     }
 }
 
@@ -153,7 +180,7 @@ impl Mount {
         self.name.starts_with(HOME)
     }
 
-    pub(crate) fn lists(&self) -> [(&'static str, &[Pattern]); 8] {
+    pub(crate) fn lists(&self) -> [(&'static str, &[Pattern]); 9] {
         [
             ("read", &self.read),
             ("write", &self.write),
@@ -163,6 +190,7 @@ impl Mount {
             ("scratch", &self.scratch),
             ("review", &self.review),
             ("hide", &self.hide),
+            ("withdrawn", &self.withdrawn),
         ]
     }
 }

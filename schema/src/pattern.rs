@@ -4,7 +4,7 @@ use globset::{Glob, GlobBuilder};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::path::MAX_PATH_BYTES;
+use crate::path::{MAX_PATH_BYTES, RelPath};
 
 /// A glob anchored at the mount's root. A folder's name covers what is under it, and a leading
 /// `!` makes an exception within the list.
@@ -37,12 +37,16 @@ impl Pattern {
     }
 
     /// The pattern that names exactly this path.
-    pub fn literal(path: &str) -> Result<Self, String> {
-        format!("./{}", globset::escape(path)).try_into()
+    pub(crate) fn literal(path: &RelPath) -> Result<Self, String> {
+        let path = str::from_utf8(path.as_bytes())
+            .map_err(|_| format!("{path} is not valid UTF-8, so no rule can name it; name its folder"))?;
+        let escape = |c: char| if "*?[]{}\\".contains(c) { vec!['\\', c] } else { vec![c] };
+        // The closing slash keeps a space at the name's end from looking like a slip.
+        format!("./{}/", path.chars().flat_map(escape).collect::<String>()).try_into()
     }
 
-    pub fn as_str(&self) -> &str {
-        &self.0
+    pub(crate) fn as_exception(&self) -> Self {
+        Self(format!("!{}", self.body()))
     }
 
     pub(crate) fn is_exception(&self) -> bool {
@@ -77,7 +81,11 @@ impl TryFrom<String> for Pattern {
         }
         let pattern = Self(text);
         let body = pattern.body();
-        let escapes_a_letter = |pair: &[u8]| pair[0] == b'\\' && (pair[1].is_ascii_alphanumeric() || pair[1] == b'.');
+        let mut chars = body.chars();
+        let mut has_stray_backslash = false;
+        while chars.any(|c| c == '\\') {
+            has_stray_backslash |= chars.next().is_none_or(|escaped| escaped.is_alphanumeric() || escaped == '.');
+        }
         let problem = if body.is_empty() {
             "is empty; write \"**\" for everything".into()
         } else if body.trim() != body {
@@ -86,7 +94,7 @@ impl TryFrom<String> for Pattern {
             "is not relative to the mount's root; start it with a name or with `./`".into()
         } else if pattern.segments().any(|segment| segment == "..") {
             "leaves the mount with `..`; add a [[mount]] for that folder".into()
-        } else if body.as_bytes().windows(2).any(escapes_a_letter) {
+        } else if has_stray_backslash {
             "has a backslash; separate folders with `/`".into()
         } else if pattern.segments().any(|segment| segment != "**" && segment.contains("**")) {
             "has `**` inside a name; write `**/*.rs` for any depth, or `*.rs` for one".into()

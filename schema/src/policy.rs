@@ -17,6 +17,7 @@ const DELETE: Tags = 1 << 4;
 const SCRATCH: Tags = 1 << 5;
 const REVIEW: Tags = 1 << 6;
 const HIDE: Tags = 1 << 7;
+const WITHDRAWN: Tags = 1 << 10;
 /// Granting patterns with no wildcard, to which built-in protections give way.
 const LITERAL_READ: Tags = 1 << 8;
 const LITERAL_WRITE: Tags = 1 << 9;
@@ -68,7 +69,7 @@ pub enum Operation {
 }
 
 /// Proof that [`Place::decide`] allowed an operation.
-#[derive(Debug, Clone, Copy)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Allowed(());
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, thiserror::Error)]
@@ -139,6 +140,7 @@ impl Policy {
             (&mount.scratch, SCRATCH),
             (&mount.review, REVIEW),
             (&mount.hide, HIDE),
+            (&mount.withdrawn, WITHDRAWN),
         ];
         let (mut exact, mut folded, mut granted, mut excepted) = (Vec::new(), Vec::new(), 0, 0);
         for (patterns, list) in lists {
@@ -150,7 +152,7 @@ impl Policy {
                     (list << EXCEPTION_SHIFT, list != HIDE)
                 } else {
                     granted |= list;
-                    (list, list & (HIDE | SCRATCH | REVIEW) != 0)
+                    (list, list & (HIDE | WITHDRAWN | SCRATCH | REVIEW) != 0)
                 };
                 let literal = match tag {
                     READ if pattern.is_literal() => LITERAL_READ,
@@ -170,7 +172,7 @@ impl Policy {
             exact,
             folded,
             granted,
-            restricts_reading: granted & HIDE != 0 || everywhere & GRANTING == 0,
+            restricts_reading: granted & (HIDE | WITHDRAWN) != 0 || everywhere & GRANTING == 0,
             is_uniform: everywhere & ANY_CHANGE != 0,
         })
     }
@@ -228,7 +230,10 @@ impl Policy {
 
 impl Place {
     pub fn decide(&self, operation: Operation) -> Result<Allowed, Refusal> {
-        if self.restricted_by(HIDE) || self.classes & builtin::STAGING != 0 {
+        if self.restricted_by(HIDE)
+            || (self.exact.covered | self.folded.covered) & WITHDRAWN != 0
+            || self.classes & builtin::STAGING != 0
+        {
             return Err(Refusal::Hidden);
         }
         let may = |list| self.in_private_git || self.granted_by(list | ANY_CHANGE);

@@ -161,3 +161,57 @@ fn revoking_works_and_lasts_on_a_disk_that_others_have_filled() {
             .ok();
     }
 }
+
+#[test]
+fn one_path_is_withdrawn_while_the_others_keep_working() {
+    let world = World::new();
+    Holder::files(&world);
+    let mounted = world.mount();
+    let mut holder = Holder::new(&world, &mounted);
+    world.sh("leasefs withdraw t held").ok();
+    assert_eq!(holder.what_works(), "other");
+    world.sh("ls $WORLD/mnt | is other; leasefs allow t held; head -c 1 $WORLD/mnt/held | is M").ok();
+    assert_eq!(holder.what_works(), EVERYTHING);
+}
+
+#[test]
+fn a_withdrawn_folder_is_gone_from_open_files_and_from_history() {
+    let world = World::with_repository(
+        "mkdir -p d/sub; echo SECRET | tee d/{open,unlinked,sub/edited,sub/plain}; echo 1 >other",
+    );
+    let mut shell = world.shell();
+    shell.ask("git log -p; cat d/* d/*/*; exec 3<d/open 4<d/unlinked 5<d/sub/edited 6<d/sub; rm d/unlinked; echo 2 >>d/sub/edited");
+    world.sh("leasefs withdraw t d").ok();
+    let said = shell.ask("cat <&3; cat <&4; cat <&5; cat /proc/self/fd/6/{plain,edited}; grep -r . d; git show HEAD:d/open; git log -p; ls; cat other");
+    assert!(!said.contains("SECRET") && said.ends_with("other\n1"), "{said}");
+    drop(shell);
+    world.sh("leasefs stop; leasefs run --name t -- ls | is other; fails 'lies in d' leasefs allow t d/open; leasefs allow t d").ok();
+    world.inside("xargs <d/sub/edited | is 'SECRET 2'; git log").ok();
+}
+
+#[test]
+fn single_paths_are_granted_without_a_remount() {
+    let world = World::new();
+    world.sh("mkdir src docs; echo 1 | tee src/a docs/a src/x.db .env").ok();
+    world.grant("write = ['src']; hide = ['*.db']");
+    let mut shell = world.shell();
+    shell.ask("ls -AR; cat .env docs/a src/x.db");
+    world.sh("leasefs allow t .env src/x.db; cd docs; leasefs allow t --write a").ok();
+    assert_eq!(
+        shell.ask("echo 2 >docs/a; cat .env src/x.db docs/a | xargs; rm src/x.db 2>&1 | grep -o denied"),
+        "1 1 2\ndenied"
+    );
+    world.sh("leasefs commit t; is 2 <docs/a; fails 'outside' leasefs allow t ../x; fails 'inside the mount' leasefs withdraw t .").ok();
+}
+
+#[test]
+fn run_can_be_let_to_read_one_hidden_file() {
+    let world = World::with_repository("touch a");
+    world.sh("echo 1 | tee .env .env.local").ok();
+    world
+        .run(
+            "--read .env",
+            "is 1 <.env; test ! -e .env.local; fails denied tee .env; fails denied rm .env; touch new; git log",
+        )
+        .ok();
+}

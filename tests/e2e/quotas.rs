@@ -86,3 +86,55 @@ fn on_a_full_disk_the_task_fails_first_and_the_owner_can_still_act() {
         ))
         .ok();
 }
+
+#[test]
+fn no_file_grows_past_the_largest_allowed() {
+    let world = World::new();
+    world.sh("head -c 5000 /dev/zero >larger").ok();
+    world.grant("write = ['**']; [quota]; file_bytes = 1000");
+    world
+        .inside("head -c 1000 /dev/zero >f; for grow in 'truncate -s 1001 f' 'fallocate -l 1001 f' 'dd if=f of=g seek=2' 'cp larger g'; do fails 'too large' $grow; done
+            printf x | dd of=larger conv=notrunc; truncate -s 2000 larger")
+        .ok();
+}
+
+#[test]
+fn what_is_read_from_the_store_is_counted_for_good() {
+    let world = World::new();
+    world.sh("for i in {1..4}; do head -c 1000 /dev/urandom >$i; done").ok();
+    world.grant("write = ['**']; [quota]; read_bytes = 2500");
+    world.inside("cat 1 1 >copy; cat copy; mv 2 moved; cat moved ~/.gitconfig").ok();
+    world.kill_broker();
+    world
+        .inside("for way in 'mv 3 x' 'chmod +x 3' 'ln 3 x'; do fails 'quota exceeded' $way; done; fails '' cat 3; rm 4")
+        .ok();
+}
+
+#[test]
+fn deletions_are_counted_by_any_route_and_across_commits() {
+    let world = World::new();
+    world.sh("mkdir d tmp; echo 1 | tee {a,b,c,e} d/{1,2,3} tmp/{1,2,3}").ok();
+    world.grant("write = ['**']; scratch = ['tmp']; [quota]; deletions = 2");
+    let all_refused = "for way in 'rm c' 'mv c x' 'mv c e' 'mv d x' 'rm e'; do fails 'quota exceeded' $way; done";
+    world.inside(&format!("rm -r tmp; sed -i s/1/2/ e; rm a; touch a; rm a; mv b x; mv x b; mv b x; rm x; touch own; rm own; {all_refused}")).ok();
+    world.inside(all_refused).ok();
+    world.sh("leasefs commit t; leasefs stop").ok();
+    world.inside(all_refused).ok();
+}
+
+#[test]
+fn commits_add_up_to_their_quota() {
+    let world = World::new();
+    world.grant("write = ['**']; [quota]; committed_bytes = 1500");
+    world.run("--name t --commit", "head -c 1000 /dev/zero >a").ok();
+    world.run("--name t --commit", "head -c 1000 /dev/zero >b").exits(4).says("more than the quota has left");
+}
+
+#[test]
+fn operations_beyond_the_rate_wait_and_do_not_fail() {
+    let world = World::new();
+    world.grant("write = ['**']; [quota]; operations_per_second = 200");
+    let start = std::time::Instant::now();
+    world.inside("dd if=/dev/zero of=f bs=1 count=300; stat -c %s f | is 300").ok();
+    assert!(start.elapsed().as_millis() >= 1400, "300 writes at 200 a second took {:?}", start.elapsed());
+}

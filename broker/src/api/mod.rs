@@ -9,7 +9,7 @@ use std::sync::Arc;
 use leasefs_proto::v1::diff_response::Part;
 use leasefs_proto::v1::get_task_request::By;
 use leasefs_proto::v1::{self, broker_server};
-use leasefs_schema::{TaskName, Token};
+use leasefs_schema::{Amendment, TaskName, Token};
 use tokio::sync::{Notify, mpsc};
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Request, Response, Status};
@@ -143,6 +143,20 @@ impl broker_server::Broker for Api {
     async fn discard(&self, request: Request<v1::DiscardRequest>) -> Answer<v1::DiscardResponse> {
         self.call(request, |broker, request| {
             Ok(v1::DiscardResponse { unlanded: broker.discard(&task_name(&request.task)?)? })
+        })
+        .await
+    }
+
+    async fn amend(&self, request: Request<v1::AmendRequest>) -> Answer<v1::AmendResponse> {
+        self.call(request, |broker, request| {
+            let amendment = match request.amendment() {
+                v1::Amendment::Read => Amendment::Read,
+                v1::Amendment::Write => Amendment::Write,
+                v1::Amendment::Withdraw => Amendment::Withdraw,
+                v1::Amendment::Unspecified => return Err(Error::Invalid("say whether to grant or to withdraw".into())),
+            };
+            let (name, paths) = selection(request.selection)?;
+            broker.amend(&name, amendment, &paths).map(|()| v1::AmendResponse {})
         })
         .await
     }

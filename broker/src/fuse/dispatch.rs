@@ -4,7 +4,7 @@ use std::borrow::Borrow;
 use std::os::fd::OwnedFd;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, OnceLock};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use fuser::{INodeNo, Notifier};
 use parking_lot::Mutex;
@@ -12,12 +12,15 @@ use parking_lot::Mutex;
 use super::Session;
 use super::spin::Spinner;
 use crate::error::{FsError, FsResult};
+use crate::quota::Meter;
 use crate::workspace::{Stale, Workspace};
 
 /// How many of one mount's requests may be on threads of their own. More are served in turn.
 const MAX_DEFERRED: usize = 16;
 /// How long the kernel gets to say that an unlinked file is closed.
 const FREEING_TIME: Duration = Duration::from_millis(10);
+
+const PACING_STEP: Duration = Duration::from_millis(5);
 
 pub trait Reply: Send + 'static {
     fn fail(self, error: &FsError);
@@ -38,6 +41,7 @@ replies!(ReplyAttr ReplyCreate ReplyData ReplyDirectory ReplyDirectoryPlus Reply
 pub struct Dispatcher {
     session: Arc<Session>,
     workspace: Arc<Mutex<Workspace>>,
+    meter: Arc<Meter>,
     notifier: OnceLock<Notifier>,
     spinner: Mutex<Spinner>,
     deferred: AtomicUsize,
@@ -45,7 +49,9 @@ pub struct Dispatcher {
 
 impl Dispatcher {
     pub fn new(session: Arc<Session>, workspace: Arc<Mutex<Workspace>>, device: OwnedFd) -> Self {
+        let meter = workspace.lock().overlay.meter().clone();
         Self {
+            meter,
             session,
             workspace,
             notifier: OnceLock::new(),
@@ -104,6 +110,7 @@ impl Dispatcher {
     /// Syncs the overlay while other requests go on.
     pub fn serve_sync(self: &Arc<Self>, reply: fuser::ReplyEmpty) {
         self.defer(move |this| {
+            this.wait_for_turn();
             let synced = this.session.admit(false).and_then(|()| {
                 let sync = this.workspace.lock().overlay.begin_sync();
                 sync.run()?;
@@ -125,6 +132,7 @@ impl Dispatcher {
         operation: impl FnOnce(&mut Workspace, &mut R) -> FsResult<T>,
         answer: impl FnOnce(R, T),
     ) -> Option<R> {
+        self.wait_for_turn();
         // Asked under the lock, so that nothing is served after the keeper has listed what to drop.
         let mut workspace = self.workspace.lock();
         if let Err(error) = self.session.admit(attempt.is_write_back) {
@@ -141,6 +149,16 @@ impl Dispatcher {
         }
         workspace.overlay.tidy();
         None
+    }
+
+    /// Keeps the task to its rate, in short sleeps so that a cut never waits for them.
+    fn wait_for_turn(&self) {
+        let Some(turn) = self.meter.schedule_operation() else { return };
+        while let Some(left) = turn.checked_duration_since(Instant::now())
+            && self.session.admit(false).is_ok()
+        {
+            std::thread::sleep(left.min(PACING_STEP));
+        }
     }
 
     /// The operation found that the host had changed something. Attributes are dropped before the

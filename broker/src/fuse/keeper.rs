@@ -106,7 +106,10 @@ impl Keeper<'_> {
                 break;
             }
             self.follow_host();
-            self.session.answer_flushes(|| self.drop_cached(Workspace::maybe_mapped));
+            self.session.answer_flushes(|| {
+                self.update(|_| ());
+                self.drop_cached(Workspace::maybe_mapped);
+            });
         }
         if let Err(ended) = self.session.lease.check() {
             self.session.tell_client(Event::Ended(ended.explain(task)));

@@ -116,7 +116,13 @@ pub fn propose(
     }));
     let mut mount = MountChanges::new(String::new(), Default::default(), workspace.source.store().clone());
     mount.changes = changes.into_values().collect();
-    let set = ChangeSet { mounts: vec![mount], tip: Some(tip.clone()), notes, ..ChangeSet::default() };
+    let set = ChangeSet {
+        mounts: vec![mount],
+        tip: Some(tip.clone()),
+        history_bytes: commits.pack_bytes().doing(reading)?,
+        notes,
+        ..ChangeSet::default()
+    };
     Ok((set, Some(Proposal { host: host.clone(), commits })))
 }
 

@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use leasefs_schema::{Hold, Operation, RelPath};
 
+use crate::database::Committed;
 use crate::overlay::{Content, Hash, Reader};
 use crate::store::{Entry, Folder, Kind, is_executable};
 
@@ -136,6 +137,8 @@ pub struct ChangeSet {
     pub mounts: Vec<MountChanges>,
     /// The commit that a branch is to point at.
     pub tip: Option<String>,
+    /// The size of the pack that would bring that branch to the host.
+    pub history_bytes: u64,
     /// Selected paths at which the task has changed nothing.
     pub untouched: Vec<RelPath>,
     pub unlanded: Vec<String>,
@@ -189,6 +192,19 @@ impl MountChanges {
 impl ChangeSet {
     pub fn changes(&self) -> impl Iterator<Item = &Change> {
         self.mounts.iter().flat_map(|mount| &mount.changes)
+    }
+
+    /// Each hard link becomes a file of its own, so the bytes can exceed what the overlay holds.
+    pub fn size(&self) -> Committed {
+        let is_file = |side: &Option<Side>| side.as_ref().is_some_and(|side| !side.is_folder());
+        Committed {
+            bytes: self
+                .changes()
+                .filter_map(|change| change.new.as_ref())
+                .map(|new| new.size)
+                .fold(self.history_bytes, u64::saturating_add),
+            deletions: self.changes().filter(|change| is_file(&change.old) && !is_file(&change.new)).count() as u64,
+        }
     }
 
     /// BLAKE3 over the tip and each change's mount, path, modes and hashes.

@@ -133,7 +133,7 @@ impl Gate {
         let _turn = self.take_turn(&reviewed.mounts);
         if selection.branch {
             let (mut changes, proposal) = branch::propose(work, &reviewed.workspaces[0], selection)?;
-            let outcome = match (refusal(work, &changes, options)?, proposal) {
+            let outcome = match (refusal(work, &self.database, &changes, options)?, proposal) {
                 (Some(outcome), _) => outcome,
                 (None, None) => Outcome::NothingToCommit,
                 (None, Some(proposal)) => match proposal.land(work)? {
@@ -151,7 +151,7 @@ impl Gate {
 
         let mut workspaces = reviewed.lock();
         let mut changes = reviewed.freeze(&mut workspaces, selection)?;
-        let outcome = match refusal(work, &changes, options)? {
+        let outcome = match refusal(work, &self.database, &changes, options)? {
             Some(outcome) => outcome,
             None => {
                 let receipt = receipt::sign(&self.key, &claims, &changes, options);
@@ -204,7 +204,7 @@ impl Drop for Turn<'_> {
 }
 
 /// Why this change set is not to be applied, if anything.
-fn refusal(work: &Work, changes: &ChangeSet, options: &CommitOptions) -> Result<Option<Outcome>> {
+fn refusal(work: &Work, database: &Database, changes: &ChangeSet, options: &CommitOptions) -> Result<Option<Outcome>> {
     let name = &work.task.name;
     if let Some(path) = changes.untouched.first() {
         return Err(Error::Invalid(format!(
@@ -219,14 +219,15 @@ fn refusal(work: &Work, changes: &ChangeSet, options: &CommitOptions) -> Result<
     if changes.changes().next().is_none() && changes.tip.is_none() {
         return Ok(Some(Outcome::NothingToCommit));
     }
-    // Each hard link becomes a file of its own, so this can exceed what the overlay holds.
-    let bytes: u64 =
-        changes.changes().filter_map(|change| change.new.as_ref()).map(|new| new.size).fold(0, u64::saturating_add);
+    let (size, before, quota) = (changes.size(), database.committed(&work.task.id)?, work.grant.claims.manifest.quota);
+    let is_over_quota = size.bytes > quota.bytes.0
+        || quota.committed_bytes.is_some_and(|most| before.bytes.saturating_add(size.bytes) > most.0)
+        || quota.deletions.is_some_and(|most| size.deletions > 0 && before.deletions + size.deletions > most);
     let approval = match work.task.lease.check() {
         Err(ended) => Some(ended.explain(name).lines().next().unwrap_or_default().to_owned()),
         Ok(()) if changes.changes().any(|change| change.hold.is_some()) => Some("some changes are held".into()),
-        Ok(()) => (bytes > work.grant.claims.manifest.quota.bytes.0)
-            .then(|| format!("the changes take {bytes} bytes, more than the quota")),
+        Ok(()) => is_over_quota
+            .then(|| format!("{} bytes and {} deletions are more than the quota has left", size.bytes, size.deletions)),
     };
     Ok(match approval.filter(|_| !options.approve) {
         Some(reason) => Some(Outcome::ApprovalNeeded(reason)),

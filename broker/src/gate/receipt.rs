@@ -35,5 +35,12 @@ pub fn sign(key: &SigningKey, claims: &Claims, changes: &ChangeSet, options: &Co
         "payload": BASE64.encode(&payload),
         "signatures": [{ "keyid": claims.broker, "sig": BASE64.encode(key.sign(signed.as_bytes()).to_bytes()) }],
     });
-    Receipt { id: random_hex(), digest, message: options.message.clone(), committed_ms, envelope: envelope.to_string() }
+    Receipt {
+        id: random_hex(),
+        digest,
+        message: options.message.clone(),
+        committed_ms,
+        envelope: envelope.to_string(),
+        size: changes.size(),
+    }
 }

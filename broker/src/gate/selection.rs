@@ -19,7 +19,7 @@ pub struct Selection {
 
 impl Selection {
     /// The selected paths of each of `mounts`.
-    pub(super) fn resolve(&self, mounts: &[Mount]) -> Result<Vec<Vec<RelPath>>> {
+    pub fn resolve(&self, mounts: &[Mount]) -> Result<Vec<Vec<RelPath>>> {
         if self.paths.is_empty() {
             return Ok(vec![vec![RelPath::root()]; mounts.len()]);
         }

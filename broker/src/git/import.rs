@@ -146,6 +146,10 @@ impl Verified {
         &self.tip
     }
 
+    pub fn pack_bytes(&self) -> io::Result<u64> {
+        Ok(self.pack.metadata()?.len())
+    }
+
     /// What any of the commits changes, against each of its parents; oldest first.
     pub fn touched(&self) -> io::Result<Vec<Touched>> {
         let commits =

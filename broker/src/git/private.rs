@@ -151,6 +151,11 @@ impl GitFolders {
         Self { settings, opened: FxHashMap::default() }
     }
 
+    pub fn set_rules(&mut self, rules: String) {
+        self.settings.rules = rules;
+        self.opened.clear();
+    }
+
     pub fn is_lent(path: &RelPath) -> bool {
         split(path).is_some_and(|(_, inside)| split_lent(&inside).is_some())
     }

@@ -219,7 +219,7 @@ impl Overlay {
         disk::create_private_folder(folder)?;
         self.data.sync_except(&Default::default())?;
         self.data.share_with(folder)?;
-        Journal::create(folder, self.tree.records())
+        Journal::create(folder, self.tree.records().filter(|record| !matches!(record, Record::CountRead { .. })))
     }
 }
 

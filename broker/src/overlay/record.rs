@@ -71,6 +71,10 @@ pub enum Record {
         path: RelPath,
     },
     ForgetServed,
+    /// Adds to what the task has read from the store.
+    CountRead {
+        bytes: u64,
+    },
     /// No later node gets a number below this.
     ReserveInos {
         below: Ino,

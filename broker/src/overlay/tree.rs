@@ -116,7 +116,11 @@ impl Node {
         if !self.is_own() {
             return Usage::default();
         }
-        Usage { bytes: if self.is_folder() { 0 } else { self.size() }, files: self.links.len().max(1) as u64 }
+        Usage {
+            bytes: if self.is_folder() { 0 } else { self.size() },
+            files: self.links.len().max(1) as u64,
+            ..Usage::default()
+        }
     }
 }
 
@@ -264,6 +268,7 @@ impl Tree {
                     stays
                 });
             }
+            Record::CountRead { bytes } => self.usage = self.usage + Usage::read(bytes),
             Record::ReserveInos { below } => self.next_ino = self.next_ino.max(below),
         }
     }
@@ -307,7 +312,12 @@ impl Tree {
         let bases =
             self.bases.iter().map(|(path, base)| Record::Displace { path: path.clone(), base: base.clone().into() });
         let seen = self.seen.iter().map(|(path, seen)| Record::Serve { path: path.clone(), seen: seen.clone().into() });
-        [Record::ReserveInos { below: self.next_ino }].into_iter().chain(nodes).chain(links).chain(bases).chain(seen)
+        [Record::ReserveInos { below: self.next_ino }, Record::CountRead { bytes: self.usage.read_bytes }]
+            .into_iter()
+            .chain(nodes)
+            .chain(links)
+            .chain(bases)
+            .chain(seen)
     }
 
     fn drop_link(&mut self, ino: Option<Ino>, folder: Ino, name: &Name) {

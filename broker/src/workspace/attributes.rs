@@ -3,11 +3,10 @@
 use rustix::io::Errno;
 
 use super::Workspace;
-use super::content::MAX_FILE_BYTES;
 use crate::error::FsResult;
 use crate::git::GitFolders;
 use crate::overlay::{Body, Ino, Meta, ROOT, Record, Special};
-use crate::quota::Usage;
+use crate::quota::MAX_FILE_BYTES;
 use crate::time::Time;
 
 /// Past this many extents, a file is reckoned to have no holes.
@@ -70,7 +69,7 @@ impl Workspace {
     }
 
     pub(super) fn describe(&self, ino: Ino) -> FsResult<Attributes> {
-        let node = self.overlay.node(ino)?;
+        let node = self.reach(ino)?;
         let (size, names) = (node.size(), node.links.len() as u32);
         let (node_type, links, stored_bytes) = match &node.body {
             Body::File(content) if node.is_own() && content.extent_count() <= MAX_SUMMED_EXTENTS => {
@@ -122,8 +121,7 @@ impl Workspace {
         let mut records = self.lead_to(ino)?;
         records.push(Record::SetMeta { ino, meta: changed(node.meta) });
         records.extend(changes.size.map(|size| Record::Resize { ino, size }));
-        let growth = changes.size.unwrap_or(0).saturating_sub(node.size());
-        let _room = self.overlay.meter().reserve(Usage::bytes(growth))?;
+        let _room = self.overlay.meter().reserve_growth(node.size(), changes.size.unwrap_or(0))?;
         if changes.size.is_none() {
             self.overlay.need_room(0)?;
         }

@@ -10,11 +10,10 @@ use super::Workspace;
 use crate::error::{FsError, FsResult};
 use crate::outline::{MAX_OUTLINED_BYTES, outline};
 use crate::overlay::{Body, Content, Ino, Record, Seen, Tie};
-use crate::quota::Usage;
+use crate::quota::{MAX_FILE_BYTES, Usage};
 use crate::store::{Entry, Folder};
 use crate::time::Time;
 
-pub(super) const MAX_FILE_BYTES: u64 = 1 << 44;
 /// No kernel asks for more in one read.
 const MAX_READ_BYTES: u32 = 16 << 20;
 
@@ -41,6 +40,7 @@ impl Workspace {
         } else {
             let (file, entry) = self.open_followed(ino)?;
             let available = entry.version.size.saturating_sub(offset).min(len.into());
+            self.charge_reading(available)?;
             Folder::read_at(&file, offset, available as usize, bytes)?;
             self.check_pin_still_holds(ino, &file, &entry)?;
             if !self.overlay.node(ino)?.served {
@@ -51,7 +51,7 @@ impl Workspace {
     }
 
     pub fn read_link(&mut self, ino: Ino) -> FsResult<Vec<u8>> {
-        let node = self.overlay.node(ino)?;
+        let node = self.reach(ino)?;
         match (&node.body, node.tie) {
             (Body::Symlink(_), Tie::Follows(_)) => {
                 let path = self.store_path(ino)?;
@@ -73,7 +73,7 @@ impl Workspace {
         }
         self.copy_up(allowed, ino, u64::MAX)?;
         self.overlay.defragment(ino)?;
-        let _room = self.overlay.meter().reserve(Usage::bytes(end.saturating_sub(self.content(ino)?.size())))?;
+        let _room = self.overlay.meter().reserve_growth(self.content(ino)?.size(), end)?;
         let extent = self.overlay.append(bytes)?;
         self.change(
             allowed,
@@ -89,11 +89,7 @@ impl Workspace {
         self.copy_up(allowed, ino, u64::MAX)?;
         self.overlay.defragment(ino)?;
         let size = self.content(ino)?.size();
-        let _room = self.overlay.meter().reserve(Usage::bytes(if how.zero && !how.extend {
-            0
-        } else {
-            end.saturating_sub(size)
-        }))?;
+        let _room = self.overlay.meter().reserve_growth(size, if how.zero && !how.extend { 0 } else { end })?;
         let mut records = vec![Record::Touch { ino, time: Time::now(), modified: true }];
         records.extend(how.zero.then_some(Record::Punch { ino, start: offset, end }));
         records.extend((how.extend && end > size).then_some(Record::Resize { ino, size: end }));
@@ -113,8 +109,17 @@ impl Workspace {
         Ok(found.ok_or(Errno::NXIO)?)
     }
 
+    /// For bytes that leave the store where the task can read them.
+    pub(super) fn charge_reading(&mut self, bytes: u64) -> FsResult<()> {
+        if !self.is_metered || self.overlay.meter().quota.read_bytes.is_none() {
+            return Ok(());
+        }
+        let _room = self.overlay.meter().reserve(Usage::read(bytes))?;
+        self.overlay.record([Record::CountRead { bytes }])
+    }
+
     fn content(&self, ino: Ino) -> FsResult<&Content> {
-        match &self.overlay.node(ino)?.body {
+        match &self.reach(ino)?.body {
             Body::File(content) => Ok(content),
             Body::Folder { .. } => Err(Errno::ISDIR.into()),
             _ => Err(Errno::INVAL.into()),

@@ -30,7 +30,8 @@ impl Workspace {
             return Ok(());
         }
         let bytes = if node.is_folder() { 0 } else { node.size().min(limit) };
-        let _room = self.overlay.meter().reserve(Usage { bytes, files: 1 })?;
+        let _room = self.overlay.meter().reserve(Usage::file(bytes))?;
+        self.charge_reading(bytes)?;
         self.overlay.need_room(0)?;
         let (body, base) = self.capture(ino, limit)?;
         let node = self.overlay.node(ino)?;

@@ -223,16 +223,21 @@ impl Workspace {
         Ok(())
     }
 
-    /// Takes away what followed the store. A folder stays if the task has something in it.
-    pub(super) fn withdraw(&mut self, folder: Ino, name: &Name, ino: Ino) -> FsResult<bool> {
+    pub(super) fn withdraw_entries(&mut self, folder: Ino) -> FsResult<()> {
         let entries: Vec<(Name, Ino)> =
-            self.overlay.node(ino)?.entries.iter().map(|(name, ino)| (name.clone(), ino)).collect();
+            self.overlay.node(folder)?.entries.iter().map(|(name, ino)| (name.clone(), ino)).collect();
         for (name, child) in entries {
-            if !self.overlay.node(child)?.is_own() && self.withdraw(ino, &name, child)? {
-                self.mark_stale(Stale::Entry { folder: ino, name });
+            if !self.overlay.node(child)?.is_own() && self.withdraw(folder, &name, child)? {
+                self.mark_stale(Stale::Entry { folder, name });
             }
         }
-        self.mark_stale(Stale::Node(ino));
+        self.mark_stale(Stale::Node(folder));
+        Ok(())
+    }
+
+    /// Takes away what followed the store. A folder stays if the task has something in it.
+    fn withdraw(&mut self, folder: Ino, name: &Name, ino: Ino) -> FsResult<bool> {
+        self.withdraw_entries(ino)?;
         let node = self.overlay.node(ino)?;
         if !node.entries.is_empty() {
             return Ok(false);

@@ -79,7 +79,7 @@ impl Workspace {
     }
 
     pub(super) fn folder(&self, ino: Ino) -> FsResult<&Node> {
-        Ok(Some(self.overlay.node(ino)?).filter(|node| node.is_folder()).ok_or(Errno::NOTDIR)?)
+        Ok(Some(self.reach(ino)?).filter(|node| node.is_folder()).ok_or(Errno::NOTDIR)?)
     }
 
     pub(super) fn is_concealed(&self, folder: Ino, name: &Name) -> bool {

@@ -7,10 +7,12 @@
 mod attributes;
 mod content;
 mod copy_up;
+mod deletions;
 mod host_edits;
 mod lookup;
 mod names;
 mod rename;
+mod rules;
 mod settle;
 
 use std::sync::Arc;
@@ -28,6 +30,7 @@ pub use rename::RenameMode;
 use crate::descriptors::Descriptors;
 use crate::error::FsResult;
 use crate::overlay::{Body, Ino, Node, Overlay, ROOT, Record, Tie};
+use crate::quota::Usage;
 use crate::source::Source;
 use crate::store::watch::{Inbox, Watch};
 use crate::time::Time;
@@ -46,12 +49,18 @@ pub enum Stale {
 pub struct Workspace {
     pub overlay: Overlay,
     pub source: Source,
+    /// Reading and deleting count against the quota. They do not in a toolchain or the home.
+    is_metered: bool,
+    /// The deletions that are on the meter and not yet committed.
+    deleted: FxHashSet<RelPath>,
     /// Open store files, by node.
     descriptors: Descriptors,
     /// Where the store has the files that the task unlinked, for whoever still holds one open.
     former_paths: FxHashMap<Ino, RelPath>,
     /// Changes from an earlier grant that this one's rules hide.
     concealed: FxHashSet<(Ino, Name)>,
+    /// Nodes that have no name but concealed ones. Even an open descriptor cannot use them.
+    barred: FxHashSet<Ino>,
     /// The task's own names under which the store has something too.
     shadowing: FxHashSet<(Ino, Name)>,
     /// Set while a mount is attached.
@@ -65,37 +74,47 @@ pub struct Workspace {
 }
 
 impl Workspace {
-    pub fn new(overlay: Overlay, source: Source) -> Self {
-        Self {
+    pub fn new(overlay: Overlay, source: Source, is_metered: bool) -> Self {
+        let mut workspace = Self {
+            is_metered,
+            deleted: Default::default(),
             overlay,
             source,
             descriptors: Descriptors::new(),
             former_paths: Default::default(),
             concealed: Default::default(),
+            barred: Default::default(),
             shadowing: Default::default(),
             inbox: None,
             watches: Default::default(),
             polled: Default::default(),
             stale: Vec::new(),
             last_unlinked: None,
-        }
+        };
+        let displaced: Vec<RelPath> =
+            workspace.overlay.bases().take_while(|_| workspace.counts_deletions()).cloned().collect();
+        displaced.iter().for_each(|path| workspace.recount_deletion(path));
+        workspace
+    }
+
+    /// Takes it off the meter and away from its files, which another instance may now open.
+    pub fn retire(&mut self) {
+        self.overlay.meter().replace(Usage::deletions(std::mem::take(&mut self.deleted).len()), Usage::default());
+        self.overlay.retire();
     }
 
     /// Prepares a freshly opened workspace for a mount, whose host events go to `inbox`.
     pub fn attach(&mut self, inbox: Arc<Inbox>, owner: (u32, u32)) -> FsResult<()> {
         self.inbox = Some(inbox);
         self.source.git.settings.owner = owner;
-        let restricts_reading = self.source.policy().restricts_reading();
+        self.conceal_hidden_changes()?;
+        // The host may have removed a folder that only led to a change.
         for (path, ino) in self.overlay.journaled_under(ROOT, &RelPath::root())? {
-            let Ok(node) = self.overlay.node(ino) else { continue };
-            if node.is_own() && !restricts_reading {
-                continue;
-            }
-            let folder = path.parent().and_then(|parent| self.overlay.find(&parent));
-            let (Some((folder, _)), name) = (folder, Name::new(path.file_name())?) else { continue };
-            if self.may_touch(&path, node, Operation::Read { folder: node.is_folder() }).is_err() {
-                self.concealed.insert((folder, name));
-            } else if node.tie == Tie::Leads && !self.source.policy().place(&path).is_git() {
+            let leads = self.overlay.node(ino).ok().filter(|node| node.tie == Tie::Leads);
+            if let Some((folder, name)) = leads.and_then(|node| node.links.first().cloned())
+                && !self.source.policy().place(&path).is_git()
+                && !self.barred.contains(&ino)
+            {
                 self.refresh(folder, &name)?;
             }
         }
@@ -154,7 +173,7 @@ impl Workspace {
 
     /// Decides a change to a node's content or attributes, which shows at each of its names.
     fn may_modify(&mut self, ino: Ino) -> FsResult<Allowed> {
-        let node = self.overlay.node(ino)?;
+        let node = self.reach(ino)?;
         if let Some(allowed) = node.writable {
             return Ok(allowed);
         }

@@ -35,7 +35,7 @@ impl Workspace {
             Body::Symlink(target) => target.len() as u64,
             _ => 0,
         };
-        let _room = self.overlay.meter().reserve(Usage { bytes, files: 1 })?;
+        let _room = self.overlay.meter().reserve(Usage::file(bytes))?;
         self.overlay.need_room(bytes)?;
 
         let (time, around) = (Time::now(), self.folder(folder)?.meta);
@@ -51,6 +51,7 @@ impl Workspace {
             records.push(Record::Link { folder, name: name.clone(), ino });
         }
         self.change(allowed, records)?;
+        name.map_or(Ok(()), |name| self.arrived(folder, name))?;
         self.overlay.cached_mut(ino)?.writable = Some(allowed);
         self.hand_out(ino)
     }
@@ -66,13 +67,14 @@ impl Workspace {
         let may_modify = self.may_modify(ino)?;
         self.copy_up(may_modify, ino, u64::MAX)?;
         let files = u64::from(!self.overlay.node(ino)?.links.is_empty());
-        let _room = self.overlay.meter().reserve(Usage { bytes: 0, files })?;
+        let _room = self.overlay.meter().reserve(Usage { files, ..Usage::default() })?;
         self.overlay.need_room(0)?;
         let time = Time::now();
         let mut records = self.entries_changed(folder, 0, time)?;
         records
             .extend([Record::Link { folder, name: name.clone(), ino }, Record::Touch { ino, time, modified: false }]);
         self.change(allowed, records)?;
+        self.arrived(folder, name)?;
         self.hand_out(ino)
     }
 
@@ -82,12 +84,14 @@ impl Workspace {
         let path = self.overlay.path(folder)?.join(name)?;
         let allowed = self.may_touch(&path, self.overlay.node(ino)?, Operation::Delete)?;
         self.check_removable(ino, as_folder)?;
+        let _room = self.reserve_deletions(self.is_deletion(&path, ino).into())?;
         let displaced = self.displace(ino, &path)?;
         let time = Time::now();
         let mut records = self.entries_changed(folder, -i32::from(as_folder), time)?;
         records.extend(displaced);
         records.extend([Record::Unlink { folder, name: name.clone() }, Record::Touch { ino, time, modified: false }]);
         self.change(allowed, records)?;
+        self.recount_deletion(&path);
         self.release(ino);
         self.uncover(folder, name)
     }
@@ -108,6 +112,13 @@ impl Workspace {
     pub(super) fn uncover(&mut self, folder: Ino, name: &Name) -> FsResult<()> {
         if !self.shadowing.is_empty() && self.shadowing.remove(&(folder, name.clone())) {
             self.refresh(folder, name)?;
+        }
+        Ok(())
+    }
+
+    fn arrived(&mut self, folder: Ino, name: &Name) -> FsResult<()> {
+        if !self.deleted.is_empty() {
+            self.recount_deletion(&self.overlay.path(folder)?.join(name)?);
         }
         Ok(())
     }

@@ -2,12 +2,14 @@
 //! never grow by a move, and what is hidden in a moved folder stays behind.
 
 use leasefs_schema::{Allowed, Name, Operation, Refusal, RelPath};
+use rustc_hash::FxHashSet;
 use rustix::io::Errno;
 
 use super::Workspace;
 use crate::error::FsResult;
 use crate::overlay::{Ino, Record};
 use crate::quota::Usage;
+use crate::store::Kind;
 use crate::time::Time;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -22,6 +24,16 @@ struct Spot<'a> {
     name: &'a Name,
     path: RelPath,
     node: Option<Ino>,
+}
+
+/// What a rename involves.
+#[derive(Default)]
+struct Move {
+    /// What is still the store's, folders before their entries.
+    to_copy: Vec<Ino>,
+    /// Where deletions are counted: the paths that lose a file of the store's, and those that get one.
+    vacated: Vec<RelPath>,
+    filled: FxHashSet<RelPath>,
 }
 
 impl Workspace {
@@ -41,11 +53,17 @@ impl Workspace {
         if let Some(replaced) = replaced {
             self.check_removable(replaced, moves_folder)?;
         }
-        let mut to_copy = Vec::new();
-        let allowed = self.decide_move(moved, &from, &to, &mut to_copy)?;
+        let mut involved = Move::default();
+        let allowed = self.decide_move(moved, &from, &to, &mut involved)?;
         if let Some(exchanged) = exchanged {
-            self.decide_move(exchanged, &to, &from, &mut to_copy)?;
+            self.decide_move(exchanged, &to, &from, &mut involved)?;
         }
+        let Move { to_copy, mut vacated, filled } = involved;
+        vacated.extend(replaced.filter(|&ino| self.is_deletion(&to.path, ino)).map(|_| to.path.clone()));
+        let restored = filled.iter().filter(|path| self.deleted.contains(*path)).count();
+        let _room = self.reserve_deletions(
+            vacated.iter().filter(|path| !filled.contains(*path)).count().saturating_sub(restored),
+        )?;
         self.copy_all_up(allowed, &to_copy)?;
         let displaced = replaced.map(|replaced| self.displace(replaced, &to.path)).transpose()?.flatten();
 
@@ -71,6 +89,7 @@ impl Workspace {
             modified: false,
         }));
         self.change(allowed, records)?;
+        vacated.iter().chain(&filled).for_each(|path| self.recount_deletion(path));
         replaced.into_iter().for_each(|ino| self.release(ino));
         self.uncover(from.folder, from.name)
     }
@@ -82,9 +101,8 @@ impl Workspace {
         Ok(Spot { folder, name, node: self.child(folder, name)?, path: self.overlay.path(folder)?.join(name)? })
     }
 
-    /// Decides the move of `top` and all under it. Adds what is still the store's to `to_copy`,
-    /// folders before their entries.
-    fn decide_move(&mut self, top: Ino, from: &Spot, to: &Spot, to_copy: &mut Vec<Ino>) -> FsResult<Allowed> {
+    /// Decides the move of `top` and all under it.
+    fn decide_move(&mut self, top: Ino, from: &Spot, to: &Spot, involved: &mut Move) -> FsResult<Allowed> {
         let policy = self.source.policy().clone();
         let allowed = match to.node {
             Some(target) => self.may_touch(&to.path, self.overlay.node(target)?, Operation::Modify)?,
@@ -94,7 +112,10 @@ impl Workspace {
         while let Some((ino, old_path, new_path, new_place)) = pending.pop() {
             let node = self.overlay.node(ino)?;
             self.may_touch(&old_path, node, Operation::Delete)?;
-            to_copy.extend((!node.is_own()).then_some(ino));
+            involved.to_copy.extend((!node.is_own()).then_some(ino));
+            involved.vacated.extend(self.is_deletion(&old_path, ino).then(|| old_path.clone()));
+            let fills = self.counts_deletions() && matches!(node.kind(), Kind::File | Kind::Symlink);
+            involved.filled.extend(fills.then(|| new_path.clone()));
             self.overlay.cached_mut(ino)?.writable = None;
             if self.folder(ino).is_err() {
                 continue;
@@ -116,7 +137,7 @@ impl Workspace {
         let mut needed = Usage::default();
         for &ino in nodes {
             let node = self.overlay.node(ino)?;
-            needed = needed + Usage { bytes: if node.is_folder() { 0 } else { node.size() }, files: 1 };
+            needed = needed + Usage::file(if node.is_folder() { 0 } else { node.size() });
         }
         // Refuse before copying half of it.
         drop(self.overlay.meter().reserve(needed)?);

@@ -13,6 +13,7 @@ impl Workspace {
     /// quota. `hash` is given if the store has the task's very content. Settle a folder before its
     /// entries.
     pub fn settle(&mut self, path: &RelPath, hash: Option<Hash>) -> FsResult<()> {
+        self.deleted.remove(path);
         if self.overlay.find(path).is_some() {
             let is_own = |above: &RelPath| self.overlay.find(above).is_some_and(|(_, node)| node.is_own());
             let own_folders: Vec<RelPath> = path.ancestors().filter(is_own).collect();

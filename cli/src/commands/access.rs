@@ -1,11 +1,13 @@
 //! Changing a task's access while it runs.
 
+use std::ffi::OsString;
 use std::time::Duration;
 
 use leasefs_broker::StateFolder;
 use leasefs_proto::v1::target::By;
-use leasefs_proto::v1::{self, RenewRequest, RevokeRequest, Task};
+use leasefs_proto::v1::{self, AmendRequest, Amendment, RenewRequest, RevokeRequest, Task};
 
+use super::review;
 use crate::args::Target;
 use crate::client::Client;
 use crate::failure::{Failure, Result};
@@ -29,6 +31,11 @@ fn summed_up(done: &str, tasks: &[Task], broker: &str) -> Result<String> {
     }
     let names: Vec<_> = tasks.iter().map(|task| task.name.as_str()).collect();
     Ok(format!("{} {done} by the broker at {broker}: {}", count(tasks.len(), "task"), names.join(", ")))
+}
+
+pub fn amend(client: &mut Client, task: &str, amendment: Amendment, paths: &[OsString]) -> Result<()> {
+    let request = AmendRequest { selection: Some(review::paths_of(client, task, paths)?), amendment: amendment.into() };
+    client.call(async |broker| broker.amend(request).await).map(drop)
 }
 
 pub fn renew(client: &mut Client, state: &StateFolder, target: Target) -> Result<()> {

@@ -7,6 +7,8 @@ mod review;
 mod run;
 mod tasks;
 
+use leasefs_proto::v1::Amendment;
+
 use crate::args::Command;
 use crate::client::{Client, connect_or_start, state_folder};
 use crate::failure::Result;
@@ -24,6 +26,10 @@ pub fn dispatch(command: Command) -> Result<u8> {
         Command::Discard { task } => tasks::discard(&mut client()?, task.as_str()),
         Command::Grant { name, source } => tasks::print_token(&mut client()?, &name, &source),
         Command::Mount(args) => connect_or_start(&state).and_then(|_| Ok(args.run(&state.attach_socket())?)),
+        Command::Allow { task, paths, write } => {
+            access::amend(&mut client()?, task.as_str(), if write { Amendment::Write } else { Amendment::Read }, &paths)
+        }
+        Command::Withdraw { task, paths } => access::amend(&mut client()?, task.as_str(), Amendment::Withdraw, &paths),
         Command::Renew(target) => access::renew(&mut client()?, &state, target),
         Command::Revoke(target) => access::revoke(&mut client()?, target),
         Command::Serve { on_demand } => broker::serve(state, on_demand),

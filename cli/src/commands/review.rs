@@ -1,5 +1,6 @@
 //! `diff` and `commit`.
 
+use std::ffi::OsString;
 use std::io::{self, IsTerminal, Write};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 
@@ -18,17 +19,21 @@ pub fn whole(task: &str) -> Selection {
     Selection { task: task.into(), ..Selection::default() }
 }
 
-/// As with git, paths are relative to the current folder if that is inside the task's files.
 fn selection(client: &mut Client, selected: &Selected) -> Result<Selection> {
-    let mut selection = Selection { branch: selected.branch, ..whole(selected.task.as_str()) };
-    if selected.paths.is_empty() {
+    Ok(Selection { branch: selected.branch, ..paths_of(client, selected.task.as_str(), &selected.paths)? })
+}
+
+/// As with git, paths are relative to the current folder if that is inside the task's files.
+pub fn paths_of(client: &mut Client, task: &str, paths: &[OsString]) -> Result<Selection> {
+    let mut selection = whole(task);
+    if paths.is_empty() {
         return Ok(selection);
     }
     let mounts = client.task(By::Task(selection.task.clone()), false)?.task.unwrap_or_default().mounts;
     let here = std::env::current_dir()
         .ok()
         .filter(|here| mounts.iter().any(|mount| !mount.implicit && here.starts_with(&mount.store)));
-    for path in &selected.paths {
+    for path in paths {
         if path.is_empty() {
             return Err(Failure::new(
                 "an empty path selects nothing\nName a file or folder, or `.` for all of this one.",

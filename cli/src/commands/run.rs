@@ -4,8 +4,8 @@ use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
 
 use leasefs_broker::StateFolder;
-use leasefs_proto::v1::Task;
 use leasefs_proto::v1::get_task_request::By;
+use leasefs_proto::v1::{Amendment, Task};
 use leasefs_sandbox::{Ending, Interrupt, Job, MountPoint, Sandbox, Spec};
 use leasefs_schema::manifest::HOME;
 
@@ -86,6 +86,7 @@ fn enter(state: &StateFolder, args: &RunArgs) -> Result<(Sandbox, Task, bool)> {
                 "task {name} is running under the rules that it started with\nLeave --manifest and --from out to join it."
             )));
         }
+        allow_reading(&mut client, name, args)?;
         return Ok((sandbox, client.task(By::Task(name.clone()), false)?.task.unwrap_or_default(), false));
     }
     let (task, token, is_new) = match granted.zip(token) {
@@ -93,12 +94,17 @@ fn enter(state: &StateFolder, args: &RunArgs) -> Result<(Sandbox, Task, bool)> {
         None => tasks::grant(&mut client, args.name.as_ref(), &args.source)
             .map(|grant| (grant.task.unwrap_or_default(), grant.token, grant.created))?,
     };
-    let launched = Sandbox::launch(&spec(state, &task, token), &state.sandbox_door(&task.name)?);
+    let launched = allow_reading(&mut client, &task.name, args)
+        .and_then(|()| Ok(Sandbox::launch(&spec(state, &task, token), &state.sandbox_door(&task.name)?)?));
     drop(turn);
     if launched.is_err() && is_new {
         tasks::discard_quietly(&mut client, &task.name).ok();
     }
     Ok((launched?, task, is_new))
+}
+
+fn allow_reading(client: &mut Client, task: &str, args: &RunArgs) -> Result<()> {
+    if args.read.is_empty() { Ok(()) } else { access::amend(client, task, Amendment::Read, &args.read) }
 }
 
 fn spec(state: &StateFolder, task: &Task, token: String) -> Spec {

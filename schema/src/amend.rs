@@ -1,0 +1,86 @@
+//! Grants or withdraws one path in a mount's rules.
+
+use crate::manifest::Mount;
+use crate::path::RelPath;
+use crate::pattern::Pattern;
+use crate::policy::{Operation, Place, Policy, Refusal, Secrecy};
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Amendment {
+    Read,
+    Write,
+    Withdraw,
+}
+
+const READ: Operation = Operation::Read { folder: false };
+
+impl Mount {
+    /// The error says why the rules cannot be made to have that effect.
+    pub fn amend(&mut self, amendment: Amendment, path: &RelPath) -> Result<(), String> {
+        if path.is_root() {
+            return Err("name a path inside the mount; `leasefs revoke` takes all of it back".into());
+        }
+        let (literal, place) = (Pattern::literal(path)?, |mount: &Self, path: &RelPath| -> Result<Place, String> {
+            Ok(Policy::new(mount).map_err(|error| error.to_string())?.place(path))
+        });
+        let exception = literal.as_exception();
+        self.withdrawn.retain(|pattern| *pattern != literal);
+        if amendment == Amendment::Withdraw {
+            self.withdrawn.push(literal);
+            return Ok(());
+        }
+
+        let before = place(self, path)?;
+        if before.decide(READ) == Err(Refusal::Hidden) {
+            self.hide.push(exception.clone());
+        }
+        let was_readable = before.decide(READ).is_ok() && before.secrecy(false) == Secrecy::Public;
+        if amendment == Amendment::Write {
+            self.writing_lists().for_each(|list| list.retain(|pattern| *pattern != exception));
+            self.write.retain(|pattern| *pattern != literal);
+            self.write.push(literal);
+        } else if !was_readable {
+            // A broad write rule must not turn the right to read a secret into the right to change it.
+            self.writing_lists().filter(|list| !list.is_empty()).for_each(|list| list.push(exception.clone()));
+            self.read.push(literal);
+        }
+
+        for folder in path.ancestors() {
+            if place(self, &folder)?.decide(Operation::Read { folder: true }).is_err() {
+                return Err(format!(
+                    "{path} lies in {folder}, which is hidden or withdrawn; allow that folder instead"
+                ));
+            }
+        }
+        let wanted = if amendment == Amendment::Write { Operation::Modify } else { READ };
+        place(self, path)?
+            .decide(wanted)
+            .map(drop)
+            .map_err(|_| format!("an exception in the manifest keeps {path} from the task; grant it a new manifest"))
+    }
+
+    fn writing_lists(&mut self) -> impl Iterator<Item = &mut Vec<Pattern>> {
+        [&mut self.write, &mut self.create, &mut self.modify, &mut self.delete, &mut self.scratch, &mut self.review]
+            .into_iter()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_amendment_names_its_path_and_no_other() {
+        for name in ["a*", "[a]", "{a,b}", "a\\b", "a ", "!a", "a**b"] {
+            let mut mount: Mount = toml::from_str("read = ['**']").unwrap();
+            mount.amend(Amendment::Withdraw, &RelPath::new(name.as_bytes()).unwrap()).unwrap();
+            let is_visible = |path: &str| {
+                Policy::new(&mount).unwrap().place(&RelPath::new(path.as_bytes()).unwrap()).decide(READ).is_ok()
+            };
+            assert!(
+                !is_visible(name) && is_visible("a") && is_visible("ab") && is_visible(&format!("d/{name}")),
+                "{name}"
+            );
+        }
+    }
+}
