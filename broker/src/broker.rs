@@ -1,7 +1,11 @@
 //! The tasks of one state folder, and what can be done to them.
 
 use std::collections::HashMap;
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
 use leasefs_proto::v1::GrantRequest;
@@ -9,6 +13,8 @@ use leasefs_schema::token::key_id;
 use leasefs_schema::{Amendment, Claims, Manifest, TaskName, Token};
 use parking_lot::Mutex;
 
+use crate::audit::{Audit, Entry, Kind};
+use crate::config::Config;
 use crate::database::{Database, TaskRow};
 use crate::disk::{if_present, random_hex};
 use crate::error::{Doing, Error, Result};
@@ -17,16 +23,24 @@ use crate::grant::Resolver;
 use crate::lease::{Ended, Terms};
 use crate::state::StateFolder;
 use crate::task::{Grant, Task, Work};
-use crate::time::now_ms;
+use crate::time::{format_ms, now_ms};
 
 /// A task that nobody has used for this long gives its memory back.
 const UNLOAD_AFTER: Duration = Duration::from_secs(30);
 /// What is known of a history that no task has used for this long is deleted.
 const HISTORY_LIFETIME: Duration = Duration::from_secs(30 * 24 * 60 * 60);
 
+/// After so many bad tokens, only their number is recorded.
+const MAX_RECORDED_TOKEN_REFUSALS: u64 = 1000;
+
 pub struct Broker {
     pub state: StateFolder,
     pub gate: Gate,
+    pub audit: Arc<Audit>,
+    pub config: Config,
+    /// Set once the broker has been told to stop.
+    pub is_stopping: AtomicBool,
+    refused_tokens: AtomicU64,
     /// The tasks in memory, each with when it was last asked for. At most one instance of a task
     /// exists, since two would append to one journal.
     loaded: Mutex<HashMap<TaskName, (Arc<Task>, Instant)>>,
@@ -74,10 +88,15 @@ pub fn task_name(text: &str) -> Result<TaskName> {
 
 impl Broker {
     /// The caller holds the state folder's broker lock.
-    pub fn open(state: StateFolder) -> Result<Self> {
+    pub fn open(state: StateFolder, config: Config) -> Result<Self> {
         let database = Database::open(&state)?;
+        let key = state.signing_key()?;
         let broker = Self {
-            gate: Gate::new(state.signing_key()?, database),
+            audit: Audit::open(&state.audit(), key.clone()).doing(|| "open the audit record".into())?.into(),
+            config,
+            is_stopping: false.into(),
+            refused_tokens: 0.into(),
+            gate: Gate::new(key, database),
             state,
             loaded: Mutex::default(),
             creating: Mutex::default(),
@@ -91,6 +110,7 @@ impl Broker {
             }
         }
         broker.prune_histories();
+        broker.keep_house();
         Ok(broker)
     }
 
@@ -110,7 +130,7 @@ impl Broker {
             Some((task, _)) => task,
             None => {
                 let row = self.gate.database.task(name)?.ok_or_else(|| Error::NoTask(name.clone()))?;
-                Arc::new(Task::new(&self.state, self.verified(row)?))
+                Arc::new(Task::new(&self.state, &self.audit, self.verified(row)?))
             }
         };
         loaded.insert(name.clone(), (task.clone(), Instant::now()));
@@ -143,6 +163,18 @@ impl Broker {
 
     /// The task that `token` gives access to right now.
     pub fn authorize(&self, token: &Token) -> Result<Arc<Task>> {
+        self.check_token(token).inspect_err(|error| {
+            let count = self.refused_tokens.fetch_add(1, Ordering::Relaxed) + 1;
+            if count <= MAX_RECORDED_TOKEN_REFUSALS || count.is_power_of_two() {
+                let reason = error.to_string();
+                let entry = Entry::new(Kind::Refusal, "attach").because(reason.lines().next().unwrap_or_default());
+                // It is refused either way.
+                self.audit.record(Entry { count: Some(count), ..entry }).ok();
+            }
+        })
+    }
+
+    fn check_token(&self, token: &Token) -> Result<Arc<Task>> {
         let claims = token.verify(&self.gate.key.verifying_key())?;
         let task = self.task(&claims.task)?;
         let name = &task.name;
@@ -176,7 +208,7 @@ impl Broker {
                 terms: Terms::starting_now(&manifest),
             };
             let grant = self.sign(row, manifest, &resolver)?;
-            let made = self.inherit(&grant, &request.from_task).and_then(|()| self.gate.database.save_task(&grant.row));
+            let made = self.inherit(&grant, &request.from_task).and_then(|()| self.save_grant(&grant));
             if made.is_err() {
                 std::fs::remove_dir_all(self.state.task(&grant.row.id)).ok();
             }
@@ -200,11 +232,22 @@ impl Broker {
                 manifest,
                 &resolver,
             )?;
-            self.gate.database.save_task(&grant.row)?;
+            self.save_grant(&grant)?;
             work.replace_grant(grant);
             Ok(work.grant.row.token.clone())
         })?;
         Ok(Granted { task: self.task(&name)?, token, created })
+    }
+
+    fn save_grant(&self, grant: &Grant) -> Result<()> {
+        let expiry = format!("until {}", format_ms(grant.claims.expires_ms));
+        for mount in grant.claims.manifest.mounts.iter().filter(|mount| !mount.is_implicit()) {
+            grant.record(
+                &self.audit,
+                Entry::new(Kind::Grant, "grant").at(mount.store.as_ref(), None).with_detail(&expiry),
+            )?;
+        }
+        self.gate.database.save_task(&grant.row)
     }
 
     fn sign(&self, row: TaskRow, mut manifest: Manifest, resolver: &Resolver) -> Result<Grant> {
@@ -217,7 +260,6 @@ impl Broker {
             expires_ms: row.terms.expiry.wall_ms(),
             manifest,
         };
-        tracing::info!(task = %row.name, "granted");
         Ok(Grant {
             committed: self.gate.database.committed(&row.id)?,
             row: TaskRow { token: Token::sign(&claims, &self.gate.key), ..row },
@@ -230,7 +272,7 @@ impl Broker {
         if from.is_empty() {
             return Ok(());
         }
-        let heir = Task::new(&self.state, grant.clone());
+        let heir = Task::new(&self.state, &self.audit, grant.clone());
         let mut heir = heir.work()?;
         self.with_work(&task_name(from)?, |giver| {
             let (givers, heirs) = (giver.mounts(), heir.mounts());
@@ -295,14 +337,22 @@ impl Broker {
             let mut grant = Grant::clone(&work.grant);
             let mounts = &mut grant.claims.manifest.mounts;
             let authored = mounts.iter().take_while(|mount| !mount.is_implicit()).count();
-            let selected = paths.resolve(&mounts[..authored])?;
+            let (selected, mut amended) = (paths.resolve(&mounts[..authored])?, Vec::new());
             for (mount, paths) in mounts.iter_mut().zip(selected) {
-                paths.iter().try_for_each(|path| mount.amend(amendment, path)).map_err(Error::Invalid)?;
+                for path in paths {
+                    mount.amend(amendment, &path).map_err(Error::Invalid)?;
+                    amended.push(Path::new(&mount.store).join(OsStr::from_bytes(path.as_bytes())));
+                }
             }
+            let (kind, action) = match amendment {
+                Amendment::Read => (Kind::Grant, "allow"),
+                Amendment::Write => (Kind::Grant, "allow writing"),
+                Amendment::Withdraw => (Kind::Revocation, "withdraw"),
+            };
+            amended.iter().try_for_each(|path| work.record(Entry::new(kind, action).at(path, None)))?;
             grant.row.token = Token::sign(&grant.claims, &self.gate.key);
             grant.row.terms = work.task.lease.terms();
             self.gate.database.save_task(&grant.row)?;
-            tracing::info!(task = %name, ?amendment, "amended");
             work.amend_grant(grant)
         })
     }
@@ -313,7 +363,6 @@ impl Broker {
         for task in &tasks {
             task.lease.revoke();
             task.wake_sessions();
-            tracing::info!(task = %task.name, "revoked");
         }
         let saved = self.gate.database.revoke_tasks(&tasks.iter().map(|task| task.id.as_str()).collect::<Vec<_>>());
         let mut unstopped = Task::end_sessions(&tasks, |name| Ended::Revoked.explain(name));
@@ -322,7 +371,16 @@ impl Broker {
                 format!("the revocation was not saved, so it lasts only until the broker restarts: {error}")
             }),
         );
+        tasks.iter().for_each(|task| self.record_ending(task, Entry::new(Kind::Revocation, "revoke")));
+        self.audit.seal();
         unstopped
+    }
+
+    /// Ending access must work even where recording it does not.
+    fn record_ending(&self, task: &Task, entry: Entry) {
+        if let Err(error) = task.grant().record(&self.audit, entry) {
+            tracing::warn!(task = %task.name, %error, "the end of a task is not on the record");
+        }
     }
 
     /// Returns the commits and stashes that went with the task.
@@ -340,7 +398,7 @@ impl Broker {
             // Most tasks have one, and one that is left behind does no harm.
             self.state.sandbox_door(name.as_str()).and_then(std::fs::remove_file).ok();
             if_present(std::fs::remove_dir_all(&task.folder)).doing(|| format!("delete {}", task.folder.display()))?;
-            tracing::info!(task = %name, "discarded");
+            self.record_ending(task, Entry::new(Kind::Discard, "discard"));
             Ok(unlanded)
         })
     }
@@ -350,7 +408,16 @@ impl Broker {
         Task::end_sessions(&tasks.iter().map(Arc::as_ref).collect::<Vec<_>>(), |_| reason.into());
     }
 
-    pub fn unload_idle_tasks(&self) {
+    /// Signs and prunes the record, and frees what idle tasks hold.
+    pub fn keep_house(&self) {
+        self.audit.seal();
+        if let Err(error) = self.audit.prune(self.config.keep_audit.0) {
+            tracing::warn!(%error, "old audit records could not be deleted");
+        }
+        self.unload_idle_tasks();
+    }
+
+    fn unload_idle_tasks(&self) {
         let is_idle = |_: &TaskName, (task, used): &mut (Arc<Task>, Instant)| {
             // A revocation that could not be saved exists only here.
             let is_unsaved = || {

@@ -14,11 +14,16 @@ use crate::error::{Doing, Result};
 pub struct Config {
     /// How long a broker that was started on demand waits, with no mount and no request, to exit.
     pub idle_exit: Period,
+    /// How long audit records are kept.
+    pub keep_audit: Period,
 }
 
 impl Default for Config {
     fn default() -> Self {
-        Self { idle_exit: Period(Duration::from_secs(10 * 60)) }
+        Self {
+            idle_exit: Period(Duration::from_secs(10 * 60)),
+            keep_audit: Period(Duration::from_secs(90 * 24 * 60 * 60)),
+        }
     }
 }
 

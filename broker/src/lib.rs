@@ -3,7 +3,7 @@
 //!
 //! From the outside in, each layer using only those after it:
 //! `serve` → `api`, `attach` → `broker`, `grant` → `gate` → `task` → `fuse` → `workspace` →
-//! `source` → `git` → `overlay` → `store`.
+//! `audit`, `source` → `git` → `overlay` → `store`.
 //!
 //! Locks are taken in this order: a task's work, the stores being committed to, its workspaces by
 //! mount. The registry, the database, meters and the descriptor cache are held only briefly, and
@@ -11,6 +11,7 @@
 
 mod api;
 mod attach;
+mod audit;
 mod broker;
 mod config;
 mod database;

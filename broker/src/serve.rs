@@ -44,8 +44,8 @@ pub fn serve(state: StateFolder, lifetime: Lifetime) -> Result<()> {
     let limit = getrlimit(Resource::Nofile);
     // The broker also works within the lower limit.
     setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit }).ok();
-    let broker = Arc::new(Broker::open(state)?);
     let idle_exit = (lifetime == Lifetime::OnDemand).then_some(config.idle_exit.0);
+    let broker = Arc::new(Broker::open(state, config)?);
     // Dropping the runtime waits for calls that are under way, so a commit is never cut short.
     let runtime =
         tokio::runtime::Builder::new_current_thread().enable_all().build().doing(|| "start the broker".into())?;
@@ -108,6 +108,7 @@ async fn listen(broker: &Arc<Broker>, idle_exit: Option<Duration>) -> io::Result
     for socket in [broker.state.control_socket(), broker.state.attach_socket()] {
         crate::disk::if_present(fs::remove_file(socket))?;
     }
+    broker.is_stopping.store(true, std::sync::atomic::Ordering::Relaxed);
     let ending = broker.clone();
     tokio::task::spawn_blocking(move || ending.end_all_sessions("the broker was stopped; what the task wrote is kept"))
         .await?;
@@ -115,6 +116,7 @@ async fn listen(broker: &Arc<Broker>, idle_exit: Option<Duration>) -> io::Result
     while broker.idle_time().is_zero() && tokio::time::Instant::now() < deadline {
         tokio::time::sleep(Duration::from_millis(2)).await;
     }
+    broker.audit.seal();
     goodbye.notify_one();
     tokio::time::timeout(GOODBYE_TIME, api).await.ok();
     tracing::info!("stopped");
@@ -150,6 +152,6 @@ async fn keep_house(broker: &Broker, idle_exit: Option<Duration>) {
             return;
         }
         tokio::time::sleep(left.min(HOUSEKEEPING_INTERVAL)).await;
-        broker.unload_idle_tasks();
+        broker.keep_house();
     }
 }

@@ -92,6 +92,10 @@ impl StateFolder {
         self.0.join("tasks").join(id)
     }
 
+    pub(crate) fn audit(&self) -> PathBuf {
+        self.0.join("audit")
+    }
+
     pub(crate) fn histories(&self) -> PathBuf {
         self.0.join("histories")
     }

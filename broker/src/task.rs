@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 use leasefs_schema::{Claims, Mount, RelPath, TaskName};
 use parking_lot::{Mutex, MutexGuard};
 
+use crate::audit::{Audit, Entry, Trail};
 use crate::database::{Committed, TaskRow};
 use crate::error::{Doing, Error, Result};
 use crate::fuse::Session;
@@ -35,6 +36,12 @@ pub struct Grant {
 }
 
 impl Grant {
+    pub fn record(&self, audit: &Audit, entry: Entry) -> Result<()> {
+        audit
+            .record(entry.of(self.row.name.as_str(), &self.claims.manifest.agent))
+            .doing(|| "write the audit record".into())
+    }
+
     fn meter(&self) -> Arc<Meter> {
         Meter::new(self.claims.manifest.quota, Usage { deletions: self.committed.deletions, ..Usage::default() })
     }
@@ -45,6 +52,7 @@ pub struct Task {
     pub name: TaskName,
     pub folder: PathBuf,
     pub lease: Arc<Lease>,
+    pub audit: Arc<Audit>,
     state: StateFolder,
     grant: Mutex<Arc<Grant>>,
     loaded: Mutex<Loaded>,
@@ -67,13 +75,14 @@ pub struct Work<'a> {
 }
 
 impl Task {
-    pub fn new(state: &StateFolder, grant: Grant) -> Self {
+    pub fn new(state: &StateFolder, audit: &Arc<Audit>, grant: Grant) -> Self {
         let meter = grant.meter();
         Self {
             id: grant.row.id.clone(),
             name: grant.row.name.clone(),
             folder: state.task(&grant.row.id),
             lease: Arc::new(Lease::new(grant.row.terms, grant.row.revoked)),
+            audit: audit.clone(),
             state: state.clone(),
             grant: Mutex::new(Arc::new(grant)),
             loaded: Mutex::new(Loaded { meter, workspaces: BTreeMap::new(), discarded: false }),
@@ -136,6 +145,10 @@ impl Task {
 }
 
 impl Work<'_> {
+    pub fn record(&self, entry: Entry) -> Result<()> {
+        self.grant.record(&self.task.audit, entry)
+    }
+
     pub fn mounts(&self) -> Vec<Mount> {
         self.grant.claims.manifest.mounts.clone()
     }
@@ -179,7 +192,10 @@ impl Work<'_> {
                 trust_history: mount.git_history,
                 owner: (0, 0),
             };
-            Ok(Workspace::new(overlay, Source::new(store, mount, git)?, !mount.is_implicit()))
+            let manifest = &self.grant.claims.manifest;
+            let trail =
+                Trail::new(self.task.audit.clone(), self.task.name.as_str(), &manifest.agent, manifest.quota.files);
+            Ok(Workspace::new(overlay, Source::new(store, mount, git)?, trail, !mount.is_implicit()))
         };
         let workspace =
             Arc::new(Mutex::new(open().doing(|| format!("open {} for task {}", mount.store, self.task.name))?));

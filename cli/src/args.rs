@@ -2,6 +2,7 @@
 
 use std::ffi::OsString;
 use std::path::PathBuf;
+use std::time::{SystemTime, UNIX_EPOCH};
 
 use clap::{Parser, Subcommand};
 use leasefs_fuse_client::MountArgs;
@@ -74,6 +75,8 @@ pub enum Command {
     Renew(Target),
     /// End access for good, and keep the work
     Revoke(Target),
+    /// Show what tasks read, changed and were refused, or verify that record
+    Audit(AuditArgs),
     /// Run the broker in the foreground
     Serve {
         #[arg(long, hide = true)]
@@ -173,4 +176,51 @@ pub struct CommitArgs {
     pub approve: bool,
     #[arg(long)]
     pub json: bool,
+}
+
+#[derive(clap::Args)]
+#[command(args_conflicts_with_subcommands = true)]
+pub struct AuditArgs {
+    #[command(subcommand)]
+    pub check: Option<AuditCheck>,
+    /// What this task touched
+    #[arg(long)]
+    pub task: Option<TaskName>,
+    /// Who touched this file or folder
+    #[arg(long)]
+    pub path: Option<PathBuf>,
+    /// grant, read, change, refusal, approval, commit, revocation, discard or checkpoint
+    #[arg(long, value_delimiter = ',')]
+    pub kind: Vec<String>,
+    /// How long ago, such as 2h, or a time in UTC, such as 2027-01-31 or 2027-01-31T09:00:00Z
+    #[arg(long, value_name = "TIME", value_parser = parse_since)]
+    pub since: Option<u64>,
+    /// Keep printing new records
+    #[arg(short, long)]
+    pub follow: bool,
+    /// Print JSON Lines
+    #[arg(long)]
+    pub json: bool,
+}
+
+#[derive(Subcommand)]
+pub enum AuditCheck {
+    /// Check that no record was edited, removed or reordered
+    Verify {
+        /// Also check that nothing was cut since `audit checkpoint` wrote this file
+        #[arg(long, value_name = "FILE")]
+        checkpoint: Option<PathBuf>,
+    },
+    /// Print a signed checkpoint, to keep somewhere else
+    Checkpoint,
+}
+
+/// In milliseconds since 1970.
+fn parse_since(text: &str) -> Result<u64, &'static str> {
+    let ago = humantime::parse_duration(text).ok().and_then(|ago| SystemTime::now().checked_sub(ago));
+    let time = ago.or_else(|| {
+        [text, &format!("{text} 00:00:00")].into_iter().find_map(|text| humantime::parse_rfc3339_weak(text).ok())
+    });
+    let time = time.ok_or("write a duration such as 2h, or a time in UTC such as 2027-01-31T09:00:00Z")?;
+    Ok(time.duration_since(UNIX_EPOCH).unwrap_or_default().as_millis() as u64)
 }

@@ -47,7 +47,7 @@ pub(crate) static MATCHER: LazyLock<Matcher> = LazyLock::new(|| {
     let patterns = classes.into_iter().flat_map(|(patterns, tag)| {
         patterns.split_whitespace().map(move |pattern| {
             let segments = std::iter::once("**").chain(pattern.split('/'));
-            (segments.map(str::to_owned).collect(), tag)
+            (segments.map(str::to_owned).collect(), tag, format!("built-in {pattern}"))
         })
     });
     Matcher::new(patterns).expect("the built-in patterns are valid")

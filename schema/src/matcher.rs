@@ -27,6 +27,8 @@ struct State {
     /// This state stands for a `**`, so it survives every step.
     repeats: bool,
     ends: Tags,
+    /// The patterns that end here, each with how to cite it.
+    rules: Vec<(Tags, String)>,
     ends_next: Tags,
     ends_below: Tags,
 }
@@ -39,6 +41,8 @@ pub(crate) struct Matcher {
 #[derive(Debug, Clone, Default)]
 pub(crate) struct Cursor {
     live: SmallVec<[u32; 4]>,
+    /// The states at which the patterns in `covered` ended.
+    matched: SmallVec<[u32; 4]>,
     /// Patterns that end at the last name.
     pub here: Tags,
     /// Patterns that name the path or a folder above it.
@@ -50,10 +54,11 @@ pub(crate) struct Cursor {
 }
 
 impl Matcher {
-    pub fn new(patterns: impl IntoIterator<Item = (Vec<String>, Tags)>) -> Result<Self, globset::Error> {
+    pub fn new(patterns: impl IntoIterator<Item = (Vec<String>, Tags, String)>) -> Result<Self, globset::Error> {
         let mut matcher = Self { states: vec![State::default()] };
-        for (segments, tag) in patterns {
-            matcher.insert(&segments, tag)?;
+        for (segments, tag, citation) in patterns {
+            let end = matcher.insert(&segments, tag)?;
+            matcher.states[end].rules.push((tag, citation));
         }
         for state in &mut matcher.states {
             state.wildcard_set = GlobSet::new(state.wildcards.iter().map(|(glob, _)| glob))?;
@@ -61,7 +66,7 @@ impl Matcher {
         Ok(matcher)
     }
 
-    fn insert(&mut self, mut segments: &[String], tag: Tags) -> Result<(), globset::Error> {
+    fn insert(&mut self, mut segments: &[String], tag: Tags) -> Result<usize, globset::Error> {
         // A folder's name covers what is under it already.
         while let [rest @ .., last] = segments
             && last == "**"
@@ -94,7 +99,13 @@ impl Matcher {
             }
         }
         self.states[at].ends |= tag;
-        Ok(())
+        Ok(at)
+    }
+
+    /// The most specific pattern with one of `tags` that covers the path.
+    pub fn cite(&self, cursor: &Cursor, tags: Tags) -> Option<&str> {
+        let mut rules = cursor.matched.iter().rev().flat_map(|&index| &self.states[index as usize].rules);
+        rules.find(|(tag, _)| tag & tags != 0).map(|(_, citation)| citation.as_str())
     }
 
     pub fn root(&self) -> Cursor {
@@ -104,7 +115,7 @@ impl Matcher {
     }
 
     pub fn step(&self, from: &Cursor, name: &[u8]) -> Cursor {
-        let mut cursor = Cursor { covered: from.covered, ..Cursor::default() };
+        let mut cursor = Cursor { covered: from.covered, matched: from.matched.clone(), ..Cursor::default() };
         for &index in &from.live {
             let state = &self.states[index as usize];
             if state.repeats {
@@ -123,6 +134,9 @@ impl Matcher {
     fn enter(&self, cursor: &mut Cursor, first: usize) {
         for index in std::iter::successors(Some(first), |&index| self.states[index].any_depth) {
             let state = &self.states[index];
+            if state.ends != 0 && !cursor.matched.contains(&(index as u32)) {
+                cursor.matched.push(index as u32);
+            }
             cursor.here |= state.ends;
             cursor.covered |= state.ends;
             cursor.next |= state.ends_next;

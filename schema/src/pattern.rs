@@ -49,6 +49,10 @@ impl Pattern {
         Self(format!("!{}", self.body()))
     }
 
+    pub(crate) fn as_str(&self) -> &str {
+        &self.0
+    }
+
     pub(crate) fn is_exception(&self) -> bool {
         self.0.starts_with('!')
     }

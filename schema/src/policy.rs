@@ -131,19 +131,10 @@ pub enum Hold {
 
 impl Policy {
     pub fn new(mount: &Mount) -> Result<Self, globset::Error> {
-        let lists = [
-            (&mount.read, READ),
-            (&mount.write, WRITE),
-            (&mount.create, CREATE),
-            (&mount.modify, MODIFY),
-            (&mount.delete, DELETE),
-            (&mount.scratch, SCRATCH),
-            (&mount.review, REVIEW),
-            (&mount.hide, HIDE),
-            (&mount.withdrawn, WITHDRAWN),
-        ];
+        let lists =
+            mount.lists().into_iter().zip([READ, WRITE, CREATE, MODIFY, DELETE, SCRATCH, REVIEW, HIDE, WITHDRAWN]);
         let (mut exact, mut folded, mut granted, mut excepted) = (Vec::new(), Vec::new(), 0, 0);
-        for (patterns, list) in lists {
+        for ((key, patterns), list) in lists {
             for pattern in patterns {
                 let any_depth = (list == HIDE && pattern.is_bare()).then_some("**");
                 let segments = || any_depth.into_iter().chain(pattern.segments());
@@ -159,10 +150,11 @@ impl Policy {
                     WRITE | CREATE | MODIFY | DELETE if pattern.is_literal() => LITERAL_WRITE,
                     _ => 0,
                 };
-                exact.push((segments().map(str::to_owned).collect(), tag | literal));
+                let citation = format!("{key} {}", pattern.as_str());
+                exact.push((segments().map(str::to_owned).collect(), tag | literal, citation.clone()));
                 if restricts {
                     let fold_text = |text: &str| String::from_utf8_lossy(&fold(text.as_bytes())).into_owned();
-                    folded.push((segments().map(fold_text).collect(), tag));
+                    folded.push((segments().map(fold_text).collect(), tag, citation));
                 }
             }
         }
@@ -189,6 +181,32 @@ impl Policy {
 
     pub fn is_read_only(&self) -> bool {
         self.granted & WRITING == 0
+    }
+
+    /// The rule that decides `operation` at `place`.
+    pub fn cite(&self, place: &Place, operation: Operation) -> &str {
+        let cite = |tags| self.exact.cite(&place.exact, tags).or_else(|| self.folded.cite(&place.folded, tags));
+        let lists = match operation {
+            Operation::Read { .. } => GRANTING,
+            Operation::Create { .. } | Operation::CreateInOwnFolder => ANY_CHANGE | CREATE,
+            Operation::Modify => ANY_CHANGE | MODIFY,
+            Operation::Delete => ANY_CHANGE | DELETE,
+            Operation::UseOwn => WRITING,
+        };
+        match place.decide(operation) {
+            Ok(_) => cite(lists & !place.excepted()).unwrap_or("the task's own file"),
+            Err(Refusal::Hidden) => cite(WITHDRAWN).or_else(|| cite(HIDE)).unwrap_or("built-in"),
+            Err(_) => cite(lists << EXCEPTION_SHIFT).unwrap_or("no rule grants it"),
+        }
+    }
+
+    /// What keeps the store's entry at `place` from the task, given that something does.
+    pub fn cite_hiding(&self, place: &Place) -> &str {
+        let read = Operation::Read { folder: false };
+        match place.decide(read) {
+            Ok(_) => builtin::MATCHER.cite(&place.builtin, builtin::SECRET | builtin::MAYBE_KEY).unwrap_or("built-in"),
+            Err(_) => self.cite(place, read),
+        }
     }
 
     pub fn place(&self, path: &RelPath) -> Place {

@@ -1,27 +1,27 @@
 //! The gRPC service. Each call runs on a thread that may block, and finishes even if its caller
 //! goes away.
 
+mod audit;
 mod messages;
+mod streams;
 
-use std::io::{self, BufWriter, Write};
+use std::io::Write;
 use std::sync::Arc;
 
 use leasefs_proto::v1::diff_response::Part;
 use leasefs_proto::v1::get_task_request::By;
 use leasefs_proto::v1::{self, broker_server};
 use leasefs_schema::{Amendment, TaskName, Token};
-use tokio::sync::{Notify, mpsc};
-use tokio_stream::wrappers::ReceiverStream;
+use tokio::sync::Notify;
+use tonic::transport::server::UdsConnectInfo;
 use tonic::{Request, Response, Status};
 
+use self::streams::{Sink, Stream};
 use crate::broker::{Broker, Target, task_name};
 use crate::error::{Doing, Error, Result};
 use crate::gate::{self, CommitOptions, Selection};
 
-const PATCH_CHUNK_BYTES: usize = 256 << 10;
-
 type Answer<T> = Result<Response<T>, Status>;
-type DiffParts = mpsc::Sender<Result<v1::DiffResponse, Status>>;
 
 pub struct Api {
     pub broker: Arc<Broker>,
@@ -62,7 +62,8 @@ fn describing() -> String {
 
 #[tonic::async_trait]
 impl broker_server::Broker for Api {
-    type DiffStream = ReceiverStream<Result<v1::DiffResponse, Status>>;
+    type DiffStream = Stream<v1::DiffResponse>;
+    type ReadAuditStream = Stream<v1::ReadAuditResponse>;
 
     async fn grant(&self, request: Request<v1::GrantRequest>) -> Answer<v1::GrantResponse> {
         self.call(request, |broker, request| {
@@ -118,22 +119,36 @@ impl broker_server::Broker for Api {
     }
 
     async fn diff(&self, request: Request<v1::DiffRequest>) -> Answer<Self::DiffStream> {
-        let (parts, stream) = mpsc::channel(4);
-        let busy = self.broker.busy();
-        tokio::task::spawn_blocking(move || {
-            if let Err(error) = send_diff(&busy, request.into_inner(), &parts) {
-                // It fails only if the caller has gone.
-                parts.blocking_send(Err(error.into())).ok();
-            }
-        });
-        Ok(Response::new(ReceiverStream::new(stream)))
+        Ok(streams::serve(self.broker.busy(), request.into_inner(), send_diff))
+    }
+
+    async fn read_audit(&self, request: Request<v1::ReadAuditRequest>) -> Answer<Self::ReadAuditStream> {
+        Ok(streams::serve(self.broker.busy(), request.into_inner(), audit::read))
+    }
+
+    async fn verify_audit(&self, request: Request<v1::VerifyAuditRequest>) -> Answer<v1::VerifyAuditResponse> {
+        self.call(request, audit::verify).await
+    }
+
+    async fn checkpoint_audit(
+        &self,
+        request: Request<v1::CheckpointAuditRequest>,
+    ) -> Answer<v1::CheckpointAuditResponse> {
+        self.call(request, |broker, _| {
+            Ok(v1::CheckpointAuditResponse {
+                checkpoint: broker.audit.checkpoint().doing(|| "sign the audit record".into())?,
+            })
+        })
+        .await
     }
 
     async fn commit(&self, request: Request<v1::CommitRequest>) -> Answer<v1::CommitResponse> {
-        self.call(request, |broker, request| {
+        let caller = request.extensions().get::<UdsConnectInfo>().and_then(|peer| peer.peer_cred);
+        let caller = caller.map_or("an unknown user".into(), |peer| format!("uid {}", peer.uid()));
+        self.call(request.map(|request| (request, caller)), |broker, (request, caller)| {
             let (name, selection) = selection(request.selection)?;
             let digest = Some(request.digest).filter(|digest| !digest.is_empty());
-            let options = CommitOptions { message: request.message, digest, approve: request.approve };
+            let options = CommitOptions { message: request.message, digest, approve: request.approve, caller };
             let (outcome, changes) = broker.with_work(&name, |work| broker.gate.commit(work, &selection, &options))?;
             Ok(messages::commit(outcome, messages::change_set(&changes, false).doing(describing)?))
         })
@@ -191,7 +206,7 @@ impl broker_server::Broker for Api {
     }
 }
 
-fn send_diff(broker: &Broker, request: v1::DiffRequest, parts: &DiffParts) -> Result<()> {
+fn send_diff(broker: &Broker, request: v1::DiffRequest, sink: &Sink<v1::DiffResponse>) -> Result<()> {
     let (name, selection) = selection(request.selection)?;
     if selection.branch {
         return Err(Error::Invalid(
@@ -199,26 +214,11 @@ fn send_diff(broker: &Broker, request: v1::DiffRequest, parts: &DiffParts) -> Re
         ));
     }
     let changes = broker.with_work(&name, |work| gate::review(work, &selection))?;
-    let mut patch = BufWriter::with_capacity(PATCH_CHUNK_BYTES, PatchSender(parts));
+    let mut patch = sink.writer(|chunk| v1::DiffResponse { part: Some(Part::Patch(chunk)) });
     gate::write_patch(&changes, request.omit_binary, &mut patch)
         .and_then(|()| patch.flush())
         .doing(|| "write the patch".into())?;
-    messages::change_set(&changes, false).and_then(|changes| send(parts, Part::Changes(changes))).doing(describing)
-}
-
-fn send(parts: &DiffParts, part: Part) -> io::Result<()> {
-    parts.blocking_send(Ok(v1::DiffResponse { part: Some(part) })).map_err(|_| io::ErrorKind::BrokenPipe.into())
-}
-
-struct PatchSender<'a>(&'a DiffParts);
-
-impl Write for PatchSender<'_> {
-    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        let chunk = &bytes[..bytes.len().min(PATCH_CHUNK_BYTES)];
-        send(self.0, Part::Patch(chunk.into())).map(|()| chunk.len())
-    }
-
-    fn flush(&mut self) -> io::Result<()> {
-        Ok(())
-    }
+    messages::change_set(&changes, false)
+        .and_then(|changes| sink.send(v1::DiffResponse { part: Some(Part::Changes(changes)) }))
+        .doing(describing)
 }

@@ -125,6 +125,7 @@ impl Adapter {
 
     fn make<R: Reply>(
         &self,
+        request: &Request,
         reply: R,
         folder: INodeNo,
         name: Option<&OsStr>,
@@ -136,7 +137,7 @@ impl Adapter {
             Err(error) => return reply.fail(&error),
         };
         let shown = self.shown;
-        self.dispatcher.serve_growth(
+        self.dispatcher.on(request).serve_growth(
             reply,
             (&new, false),
             move |workspace, new| workspace.create(folder.0, name.as_ref(), new.clone()),
@@ -163,8 +164,8 @@ impl Filesystem for Adapter {
         Ok(())
     }
 
-    fn lookup(&self, _: &Request, folder: INodeNo, name: &OsStr, reply: ReplyEntry) {
-        self.dispatcher.serve(
+    fn lookup(&self, request: &Request, folder: INodeNo, name: &OsStr, reply: ReplyEntry) {
+        self.dispatcher.on(request).serve(
             reply,
             |workspace, _| Ok((workspace.lookup(folder.0, &checked(name)?)?, workspace.is_watched(folder.0))),
             |reply, (found, is_watched)| match found {
@@ -183,15 +184,15 @@ impl Filesystem for Adapter {
         self.dispatcher.forget(nodes.iter().map(|node| (node.ino().0, node.nlookup())));
     }
 
-    fn getattr(&self, _: &Request, ino: INodeNo, _: Option<FileHandle>, reply: ReplyAttr) {
-        self.dispatcher.serve(
+    fn getattr(&self, request: &Request, ino: INodeNo, _: Option<FileHandle>, reply: ReplyAttr) {
+        self.dispatcher.on(request).serve(
             reply,
             |workspace, _| workspace.attributes(ino.0),
             |reply, found| self.shown.attributes(reply, found),
         );
     }
 
-    fn setattr(&self, _: &Request, ino: INodeNo, set: SetAttr, _: Option<FileHandle>, _: bool, reply: ReplyAttr) {
+    fn setattr(&self, request: &Request, ino: INodeNo, set: SetAttr, _: Option<FileHandle>, _: bool, reply: ReplyAttr) {
         let (shown, now) = (self.shown, Time::now());
         let time = |time| if let TimeOrNow::SpecificTime(time) = time { time.into() } else { now };
         let changes = Changes {
@@ -202,7 +203,7 @@ impl Filesystem for Adapter {
             atime: set.atime.map(time),
             mtime: set.mtime.map(time),
         };
-        self.dispatcher.serve_growth(
+        self.dispatcher.on(request).serve_growth(
             reply,
             (&changes, false),
             move |workspace, changes| workspace.set_attributes(ino.0, *changes),
@@ -210,13 +211,17 @@ impl Filesystem for Adapter {
         );
     }
 
-    fn readlink(&self, _: &Request, ino: INodeNo, reply: ReplyData) {
-        self.dispatcher.serve(reply, |workspace, _| workspace.read_link(ino.0), |reply, target| reply.data(&target));
+    fn readlink(&self, request: &Request, ino: INodeNo, reply: ReplyData) {
+        self.dispatcher.on(request).serve(
+            reply,
+            |workspace, _| workspace.read_link(ino.0),
+            |reply, target| reply.data(&target),
+        );
     }
 
     fn mknod(
         &self,
-        _: &Request,
+        request: &Request,
         folder: INodeNo,
         name: &OsStr,
         kind: FileType,
@@ -235,12 +240,12 @@ impl Filesystem for Adapter {
             FileType::BlockDevice => Body::Special(Special::BlockDevice(rdev)),
             FileType::Directory | FileType::Symlink => return reply.error(Errno::EINVAL),
         };
-        self.make(reply, folder, Some(name), self.shown.new_node(body, mode, owner), Shown::entry);
+        self.make(request, reply, folder, Some(name), self.shown.new_node(body, mode, owner), Shown::entry);
     }
 
     fn mkdir(
         &self,
-        _: &Request,
+        request: &Request,
         folder: INodeNo,
         name: &OsStr,
         mode: Mode,
@@ -250,6 +255,7 @@ impl Filesystem for Adapter {
         reply: ReplyEntry,
     ) {
         self.make(
+            request,
             reply,
             folder,
             Some(name),
@@ -260,7 +266,7 @@ impl Filesystem for Adapter {
 
     fn symlink(
         &self,
-        _: &Request,
+        request: &Request,
         folder: INodeNo,
         name: &OsStr,
         target: &Path,
@@ -270,6 +276,7 @@ impl Filesystem for Adapter {
     ) {
         let body = Body::Symlink(target.as_os_str().as_bytes().into());
         self.make(
+            request,
             reply,
             folder,
             Some(name),
@@ -280,7 +287,7 @@ impl Filesystem for Adapter {
 
     fn create(
         &self,
-        _: &Request,
+        request: &Request,
         folder: INodeNo,
         name: &OsStr,
         mode: Mode,
@@ -296,6 +303,7 @@ impl Filesystem for Adapter {
             return reply.error(Errno::ENOSYS);
         }
         self.make(
+            request,
             reply,
             folder,
             Some(name),
@@ -306,7 +314,7 @@ impl Filesystem for Adapter {
 
     fn tmpfile(
         &self,
-        _: &Request,
+        request: &Request,
         folder: INodeNo,
         mode: Mode,
         _: Mode,
@@ -317,6 +325,7 @@ impl Filesystem for Adapter {
         reply: ReplyCreate,
     ) {
         self.make(
+            request,
             reply,
             folder,
             None,
@@ -325,9 +334,9 @@ impl Filesystem for Adapter {
         );
     }
 
-    fn link(&self, _: &Request, ino: INodeNo, folder: INodeNo, name: &OsStr, reply: ReplyEntry) {
+    fn link(&self, request: &Request, ino: INodeNo, folder: INodeNo, name: &OsStr, reply: ReplyEntry) {
         let shown = self.shown;
-        self.dispatcher.serve_growth(
+        self.dispatcher.on(request).serve_growth(
             reply,
             (name, false),
             move |workspace, name| workspace.link(ino.0, folder.0, &checked(name)?),
@@ -335,16 +344,16 @@ impl Filesystem for Adapter {
         );
     }
 
-    fn unlink(&self, _: &Request, folder: INodeNo, name: &OsStr, reply: ReplyEmpty) {
-        self.dispatcher.serve(
+    fn unlink(&self, request: &Request, folder: INodeNo, name: &OsStr, reply: ReplyEmpty) {
+        self.dispatcher.on(request).serve(
             reply,
             |workspace, _| workspace.remove(folder.0, &checked(name)?, false),
             |reply, ()| reply.ok(),
         );
     }
 
-    fn rmdir(&self, _: &Request, folder: INodeNo, name: &OsStr, reply: ReplyEmpty) {
-        self.dispatcher.serve(
+    fn rmdir(&self, request: &Request, folder: INodeNo, name: &OsStr, reply: ReplyEmpty) {
+        self.dispatcher.on(request).serve(
             reply,
             |workspace, _| workspace.remove(folder.0, &checked(name)?, true),
             |reply, ()| reply.ok(),
@@ -353,7 +362,7 @@ impl Filesystem for Adapter {
 
     fn rename(
         &self,
-        _: &Request,
+        request: &Request,
         from: INodeNo,
         name: &OsStr,
         to: INodeNo,
@@ -368,19 +377,19 @@ impl Filesystem for Adapter {
             _ if flags.is_empty() => RenameMode::Replace,
             _ => return reply.error(Errno::EINVAL),
         };
-        self.dispatcher.serve(
+        self.dispatcher.on(request).serve(
             reply,
             |workspace, _| workspace.rename((from.0, &checked(name)?), (to.0, &checked(new_name)?), mode),
             |reply, ()| reply.ok(),
         );
     }
 
-    fn open(&self, _: &Request, ino: INodeNo, flags: OpenFlags, _: bool, reply: ReplyOpen) {
+    fn open(&self, request: &Request, ino: INodeNo, flags: OpenFlags, _: bool, reply: ReplyOpen) {
         if self.skips_open {
             return reply.error(Errno::ENOSYS);
         }
         let for_writing = flags.acc_mode() != OpenAccMode::O_RDONLY;
-        self.dispatcher.serve(
+        self.dispatcher.on(request).serve(
             reply,
             |workspace, _| workspace.open(ino.0, for_writing),
             |reply, ()| reply.opened(HANDLE, OPEN_FLAGS),
@@ -389,7 +398,7 @@ impl Filesystem for Adapter {
 
     fn read(
         &self,
-        _: &Request,
+        request: &Request,
         ino: INodeNo,
         _: FileHandle,
         offset: u64,
@@ -398,7 +407,7 @@ impl Filesystem for Adapter {
         _: Option<LockOwner>,
         reply: ReplyData,
     ) {
-        self.dispatcher.serve(
+        self.dispatcher.on(request).serve(
             reply,
             |workspace, _| {
                 let mut bytes = self.read_buffer.lock();
@@ -410,7 +419,7 @@ impl Filesystem for Adapter {
 
     fn write(
         &self,
-        _: &Request,
+        request: &Request,
         ino: INodeNo,
         _: FileHandle,
         offset: u64,
@@ -421,7 +430,7 @@ impl Filesystem for Adapter {
         reply: ReplyWrite,
     ) {
         let len = bytes.len() as u32;
-        self.dispatcher.serve_growth(
+        self.dispatcher.on(request).serve_growth(
             reply,
             (bytes, flags.contains(WriteFlags::FUSE_WRITE_CACHE)),
             move |workspace, bytes| workspace.write(ino.0, offset, bytes),
@@ -431,7 +440,7 @@ impl Filesystem for Adapter {
 
     fn fallocate(
         &self,
-        _: &Request,
+        request: &Request,
         ino: INodeNo,
         _: FileHandle,
         offset: u64,
@@ -444,7 +453,7 @@ impl Filesystem for Adapter {
         }
         let zero = mode.intersects(FallocateFlags::FALLOC_FL_PUNCH_HOLE | FallocateFlags::FALLOC_FL_ZERO_RANGE);
         let how = Allocation { zero, extend: !mode.contains(FallocateFlags::FALLOC_FL_KEEP_SIZE) };
-        self.dispatcher.serve_growth(
+        self.dispatcher.on(request).serve_growth(
             reply,
             (&how, false),
             move |workspace, how| workspace.allocate(ino.0, offset, len, *how),
@@ -452,8 +461,8 @@ impl Filesystem for Adapter {
         );
     }
 
-    fn lseek(&self, _: &Request, ino: INodeNo, _: FileHandle, offset: u64, whence: Whence, reply: ReplyLseek) {
-        self.dispatcher.serve(
+    fn lseek(&self, request: &Request, ino: INodeNo, _: FileHandle, offset: u64, whence: Whence, reply: ReplyLseek) {
+        self.dispatcher.on(request).serve(
             reply,
             |workspace, _| workspace.seek(ino.0, offset, whence == Whence::Data),
             ReplyLseek::offset,
@@ -472,8 +481,8 @@ impl Filesystem for Adapter {
         if self.skips_opendir { reply.error(Errno::ENOSYS) } else { reply.opened(HANDLE, FopenFlags::empty()) }
     }
 
-    fn readdir(&self, _: &Request, ino: INodeNo, _: FileHandle, position: u64, reply: ReplyDirectory) {
-        self.dispatcher.serve(
+    fn readdir(&self, request: &Request, ino: INodeNo, _: FileHandle, position: u64, reply: ReplyDirectory) {
+        self.dispatcher.on(request).serve(
             reply,
             |workspace, reply| {
                 workspace.list(ino.0, position, false, |entry| {
@@ -485,8 +494,8 @@ impl Filesystem for Adapter {
         );
     }
 
-    fn readdirplus(&self, _: &Request, ino: INodeNo, _: FileHandle, position: u64, reply: ReplyDirectoryPlus) {
-        self.dispatcher.serve(
+    fn readdirplus(&self, request: &Request, ino: INodeNo, _: FileHandle, position: u64, reply: ReplyDirectoryPlus) {
+        self.dispatcher.on(request).serve(
             reply,
             |workspace, reply| {
                 workspace.list(ino.0, position, true, |entry| {
@@ -498,8 +507,8 @@ impl Filesystem for Adapter {
         );
     }
 
-    fn statfs(&self, _: &Request, _: INodeNo, reply: ReplyStatfs) {
-        self.dispatcher.serve(
+    fn statfs(&self, request: &Request, _: INodeNo, reply: ReplyStatfs) {
+        self.dispatcher.on(request).serve(
             reply,
             |workspace, _| Ok((workspace.overlay.meter().clone(), workspace.overlay.room_on_disk()?)),
             |reply, (meter, room_on_disk)| {

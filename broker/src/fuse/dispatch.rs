@@ -2,7 +2,7 @@
 
 use std::borrow::Borrow;
 use std::os::fd::OwnedFd;
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicU32, AtomicUsize, Ordering};
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
@@ -45,6 +45,7 @@ pub struct Dispatcher {
     notifier: OnceLock<Notifier>,
     spinner: Mutex<Spinner>,
     deferred: AtomicUsize,
+    caller: AtomicU32,
 }
 
 impl Dispatcher {
@@ -57,7 +58,14 @@ impl Dispatcher {
             notifier: OnceLock::new(),
             spinner: Mutex::new(Spinner::new(device)),
             deferred: 0.into(),
+            caller: 0.into(),
         }
+    }
+
+    /// Notes which process the next operation is for.
+    pub fn on(self: &Arc<Self>, request: &fuser::Request) -> &Arc<Self> {
+        self.caller.store(request.pid(), Ordering::Relaxed);
+        self
     }
 
     pub fn set_notifier(&self, notifier: Notifier) {
@@ -96,9 +104,9 @@ impl Dispatcher {
         operation: impl Fn(&mut Workspace, &I) -> FsResult<T> + Send + 'static,
         answer: impl Fn(R, T) + Send + 'static,
     ) {
-        let first = Attempt { is_write_back, may_repeat: true };
+        let first = Attempt { is_write_back, may_repeat: true, is_deferred: false };
         if let Some(reply) = self.attempt(reply, first, |workspace, _| operation(workspace, input), &answer) {
-            let (input, last) = (input.to_owned(), Attempt { may_repeat: false, ..first });
+            let (input, last) = (input.to_owned(), Attempt { may_repeat: false, is_deferred: true, ..first });
             self.defer(move |this| {
                 std::thread::sleep(FREEING_TIME);
                 this.attempt(reply, last, |workspace, _| operation(workspace, input.borrow()), answer);
@@ -135,7 +143,9 @@ impl Dispatcher {
         self.wait_for_turn();
         // Asked under the lock, so that nothing is served after the keeper has listed what to drop.
         let mut workspace = self.workspace.lock();
+        workspace.trail.pid = Some(self.caller.load(Ordering::Relaxed)).filter(|&pid| pid != 0 && !attempt.is_deferred);
         if let Err(error) = self.session.admit(attempt.is_write_back) {
+            workspace.record_failure(&error);
             reply.fail(&error);
             return None;
         }
@@ -145,7 +155,10 @@ impl Dispatcher {
         match outcome {
             Ok(value) => answer(reply, value),
             Err(FsError::Quota) if attempt.may_repeat && workspace.may_be_freeing() => return Some(reply),
-            Err(error) => reply.fail(&error),
+            Err(error) => {
+                workspace.record_failure(&error);
+                reply.fail(&error);
+            }
         }
         workspace.overlay.tidy();
         None
@@ -205,4 +218,6 @@ impl Dispatcher {
 struct Attempt {
     is_write_back: bool,
     may_repeat: bool,
+    /// Other requests have come in since this one.
+    is_deferred: bool,
 }

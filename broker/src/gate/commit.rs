@@ -10,6 +10,7 @@ use parking_lot::{Condvar, Mutex, MutexGuard};
 use super::change_set::{ChangeSet, Conflict};
 use super::survey::Survey;
 use super::{Selection, branch, host_git, intent, receipt, task_git};
+use crate::audit::{Entry, Kind};
 use crate::database::{Database, Receipt};
 use crate::error::{Doing, Error, Result};
 use crate::store::plan::StepError;
@@ -21,6 +22,8 @@ pub struct CommitOptions {
     /// If set, only the change set with this digest is committed.
     pub digest: Option<String>,
     pub approve: bool,
+    /// Who asks, and so who approves.
+    pub caller: String,
 }
 
 pub enum Outcome {
@@ -111,7 +114,8 @@ impl Gate {
             return Ok(());
         }
         let _turn = self.take_turn(&work.mounts());
-        if intent::recover(work, &self.database)? {
+        if let Some(receipt) = intent::recover(work, &self.database)? {
+            record_landing(work, &receipt);
             let reviewed = Reviewed::of(work)?;
             let mut workspaces = reviewed.lock();
             let mut changes = reviewed.freeze(&mut workspaces, &Selection::default())?;
@@ -123,6 +127,27 @@ impl Gate {
     }
 
     pub fn commit(
+        &self,
+        work: &mut Work,
+        selection: &Selection,
+        options: &CommitOptions,
+    ) -> Result<(Outcome, ChangeSet)> {
+        let (outcome, changes) = self.try_commit(work, selection, options)?;
+        match &outcome {
+            Outcome::Committed(receipt) => {
+                record_landing(work, receipt);
+                work.task.audit.seal();
+            }
+            Outcome::NothingToCommit => {}
+            Outcome::ApprovalNeeded(reason) | Outcome::Conflict(reason) => {
+                // It is refused either way.
+                work.record(Entry::new(Kind::Refusal, "commit").because(reason).with_detail(changes.digest())).ok();
+            }
+        }
+        Ok((outcome, changes))
+    }
+
+    fn try_commit(
         &self,
         work: &mut Work,
         selection: &Selection,
@@ -203,6 +228,37 @@ impl Drop for Turn<'_> {
     }
 }
 
+/// Puts a commit that has passed every check on the record, before any of it is applied.
+fn record_passage(work: &Work, changes: &ChangeSet, options: &CommitOptions) -> Result<()> {
+    let digest = changes.digest();
+    if options.approve {
+        work.record(Entry::new(Kind::Approval, "approve").with_detail(format!("{digest} by {}", options.caller)))?;
+    }
+    for mount in &changes.mounts {
+        for change in mount.changes.iter().filter(|change| !change.implied) {
+            let (path, hold) = (
+                mount.store.host_path(&change.path),
+                change.hold.map(|hold| format!("approved: {hold}")).unwrap_or_default(),
+            );
+            let action = if changes.tip.is_some() {
+                "branch"
+            } else if change.new.is_some() {
+                "write"
+            } else {
+                "delete"
+            };
+            work.record(Entry::new(Kind::Commit, action).at(&path, None).because(&hold).with_detail(&digest[..12]))?;
+        }
+    }
+    Ok(())
+}
+
+fn record_landing(work: &Work, receipt: &Receipt) {
+    if let Err(error) = work.record(Entry::new(Kind::Commit, "landed").with_detail(&receipt.digest)) {
+        tracing::warn!(task = %work.task.name, %error, "a commit has its receipt, but its landing is not on the record");
+    }
+}
+
 /// Why this change set is not to be applied, if anything.
 fn refusal(work: &Work, database: &Database, changes: &ChangeSet, options: &CommitOptions) -> Result<Option<Outcome>> {
     let name = &work.task.name;
@@ -231,10 +287,10 @@ fn refusal(work: &Work, database: &Database, changes: &ChangeSet, options: &Comm
     };
     Ok(match approval.filter(|_| !options.approve) {
         Some(reason) => Some(Outcome::ApprovalNeeded(reason)),
-        None => changes
-            .changes()
-            .any(|change| change.conflict.is_some())
-            .then(|| Outcome::Conflict("the host has changed the same paths".into())),
+        None if changes.changes().any(|change| change.conflict.is_some()) => {
+            Some(Outcome::Conflict("the host has changed the same paths".into()))
+        }
+        None => record_passage(work, changes, options).map(|()| None)?,
     })
 }
 
@@ -249,6 +305,7 @@ fn settle(workspaces: &mut [MutexGuard<Workspace>], changes: &ChangeSet, everyth
         settled
             .and_then(|()| if everything { workspace.forget_served() } else { Ok(()) })
             .doing(|| "update the task after its commit".into())?;
+        workspace.trail.start_afresh();
         workspace.overlay.tidy_at_rest();
         workspace.overlay.begin_sync().run().doing(|| "sync the task after its commit".into())?;
     }

@@ -70,8 +70,8 @@ pub fn carry_out(
     Ok(outcome)
 }
 
-/// Deals with a commit that was interrupted. Says whether it landed.
-pub fn recover(work: &Work, database: &Database) -> Result<bool> {
+/// Deals with a commit that was interrupted. Returns its receipt if it landed.
+pub fn recover(work: &Work, database: &Database) -> Result<Option<Receipt>> {
     let action = || format!("recover the interrupted commit of task {}", work.task.name);
     for name in [READY, STAGING] {
         let path = work.task.folder.join(name);
@@ -82,14 +82,14 @@ pub fn recover(work: &Work, database: &Database) -> Result<bool> {
         let stores = stores.collect::<io::Result<Vec<_>>>().doing(action)?;
         let plans = || stores.iter().zip(&intent.plans).filter_map(|(store, (_, plan))| Some((store.as_ref()?, plan)));
         if name == STAGING {
-            return clean_up(plans()).and_then(|()| remove(&path)).map(|()| false);
+            return clean_up(plans()).and_then(|()| remove(&path)).map(|()| None);
         }
         for error in plans().flat_map(|(store, plan)| plan.resume(store)) {
             tracing::warn!(task = %work.task.name, %error, "this path of an interrupted commit stays in the task");
         }
-        return finish(work, database, plans(), &intent.receipt).map(|()| true);
+        return finish(work, database, plans(), &intent.receipt).map(|()| Some(intent.receipt));
     }
-    Ok(false)
+    Ok(None)
 }
 
 fn finish<'a>(

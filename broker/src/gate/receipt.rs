@@ -22,7 +22,7 @@ pub fn sign(key: &SigningKey, claims: &Claims, changes: &ChangeSet, options: &Co
         "predicate": {
             "manifest": claims.manifest,
             "message": options.message,
-            "approved": options.approve,
+            "approved_by": options.approve.then_some(&options.caller),
             "changes": changes.changes().count(),
             "tip": changes.tip,
             "committed": format_ms(committed_ms),

@@ -3,7 +3,7 @@
 use std::fs::File;
 use std::sync::Arc;
 
-use leasefs_schema::RelPath;
+use leasefs_schema::{Operation, RelPath};
 use rustix::io::Errno;
 
 use super::Workspace;
@@ -197,6 +197,9 @@ impl Workspace {
         entry: Entry,
         whole: impl FnOnce() -> FsResult<Option<std::borrow::Cow<'a, [u8]>>>,
     ) -> FsResult<()> {
+        if let Ok(path) = self.store_path(ino) {
+            self.record_access("read", &path, None, Operation::Read { folder: false })?;
+        }
         if let Ok(path) = self.overlay.path(ino)
             && self.overlay.seen(&path).is_none()
             && self.source.policy().place(&path).could_be_committed()

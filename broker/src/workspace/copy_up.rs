@@ -1,6 +1,6 @@
 //! Takes a store entry into the overlay, or out of sight, and records what stood there.
 
-use leasefs_schema::{Allowed, RelPath};
+use leasefs_schema::{Allowed, Operation, RelPath};
 use rustix::io::Errno;
 
 use super::Workspace;
@@ -32,6 +32,10 @@ impl Workspace {
         let bytes = if node.is_folder() { 0 } else { node.size().min(limit) };
         let _room = self.overlay.meter().reserve(Usage::file(bytes))?;
         self.charge_reading(bytes)?;
+        if bytes > 0 {
+            // From here on the task can read it without the store.
+            self.record_access("read", &self.store_path(ino)?, None, Operation::Read { folder: false })?;
+        }
         self.overlay.need_room(0)?;
         let (body, base) = self.capture(ino, limit)?;
         let node = self.overlay.node(ino)?;

@@ -29,6 +29,9 @@ impl Workspace {
             self.refresh(folder, name)?;
             found = self.child(folder, name)?;
         }
+        if found.is_none() {
+            self.record_if_hidden(folder, name)?;
+        }
         found.map(|ino| self.hand_out(ino)).transpose()
     }
 

@@ -7,6 +7,7 @@
 mod attributes;
 mod content;
 mod copy_up;
+mod decisions;
 mod deletions;
 mod host_edits;
 mod lookup;
@@ -18,15 +19,15 @@ mod settle;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use leasefs_schema::{Allowed, Name, Operation, RelPath};
+use leasefs_schema::{Allowed, Name, RelPath};
 use rustc_hash::{FxHashMap, FxHashSet};
-use rustix::io::Errno;
 
 pub use attributes::{Attributes, Changes, NodeType};
 pub use content::Allocation;
 pub use names::NewNode;
 pub use rename::RenameMode;
 
+use crate::audit::Trail;
 use crate::descriptors::Descriptors;
 use crate::error::FsResult;
 use crate::overlay::{Body, Ino, Node, Overlay, ROOT, Record, Tie};
@@ -49,6 +50,7 @@ pub enum Stale {
 pub struct Workspace {
     pub overlay: Overlay,
     pub source: Source,
+    pub trail: Trail,
     /// Reading and deleting count against the quota. They do not in a toolchain or the home.
     is_metered: bool,
     /// The deletions that are on the meter and not yet committed.
@@ -74,8 +76,9 @@ pub struct Workspace {
 }
 
 impl Workspace {
-    pub fn new(overlay: Overlay, source: Source, is_metered: bool) -> Self {
+    pub fn new(overlay: Overlay, source: Source, trail: Trail, is_metered: bool) -> Self {
         let mut workspace = Self {
+            trail,
             is_metered,
             deleted: Default::default(),
             overlay,
@@ -125,6 +128,7 @@ impl Workspace {
     /// Lets go of everything that only the mount needed.
     pub fn detach(&mut self) {
         self.inbox = None;
+        self.trail.report_count();
         self.watches.clear();
         self.descriptors.close_all();
         for ino in self.known_to_kernel() {
@@ -163,33 +167,6 @@ impl Workspace {
         if self.inbox.is_some() && self.stale.last() != Some(&stale) {
             self.stale.push(stale);
         }
-    }
-
-    /// Decides `operation` on the node at `path`. What the task made is the task's to use.
-    fn may_touch(&self, path: &RelPath, node: &Node, operation: Operation) -> FsResult<Allowed> {
-        let made = node.is_own() && self.overlay.base(path).is_none();
-        Ok(self.source.policy().place(path).decide(if made { Operation::UseOwn } else { operation })?)
-    }
-
-    /// Decides a change to a node's content or attributes, which shows at each of its names.
-    fn may_modify(&mut self, ino: Ino) -> FsResult<Allowed> {
-        let node = self.reach(ino)?;
-        if let Some(allowed) = node.writable {
-            return Ok(allowed);
-        }
-        let paths = node.links.iter().map(|(folder, name)| Ok(self.overlay.path(*folder)?.join(name)?));
-        let mut paths = paths.collect::<FsResult<Vec<_>>>()?;
-        if ino == ROOT {
-            paths.push(RelPath::root());
-        } else if paths.is_empty() && !node.is_own() {
-            // If it was the host that took the name away, a write here would be lost unnoticed.
-            paths.push(self.former_paths.get(&ino).ok_or(Errno::STALE)?.clone());
-        }
-        let mut allowed = self.source.policy().place(&RelPath::root()).decide(Operation::UseOwn);
-        for path in &paths {
-            allowed = Ok(self.may_touch(path, node, Operation::Modify)?);
-        }
-        Ok(*self.overlay.cached_mut(ino)?.writable.insert(allowed?))
     }
 
     /// The one way in which a task changes its overlay.

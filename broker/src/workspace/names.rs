@@ -1,6 +1,6 @@
 //! Adding and removing names.
 
-use leasefs_schema::{Allowed, Name, Operation, Refusal, RelPath};
+use leasefs_schema::{Allowed, Name, Operation, Refusal};
 use rustix::io::Errno;
 
 use super::{Attributes, Workspace};
@@ -85,6 +85,7 @@ impl Workspace {
         let allowed = self.may_touch(&path, self.overlay.node(ino)?, Operation::Delete)?;
         self.check_removable(ino, as_folder)?;
         let _room = self.reserve_deletions(self.is_deletion(&path, ino).into())?;
+        self.record_access("delete", &path, None, Operation::Delete)?;
         let displaced = self.displace(ino, &path)?;
         let time = Time::now();
         let mut records = self.entries_changed(folder, -i32::from(as_folder), time)?;
@@ -130,22 +131,8 @@ impl Workspace {
         if self.is_concealed(folder, name) {
             return Err(Refusal::Hidden.into());
         }
-        self.may_arrive(folder, &self.overlay.path(folder)?.join(name)?, is_folder)
-    }
-
-    /// Decides a new name at `path` in `folder`.
-    pub(super) fn may_arrive(&self, folder: Ino, path: &RelPath, is_folder: bool) -> FsResult<Allowed> {
-        let made_by_task =
-            self.folder(folder)?.is_own() && path.parent().is_some_and(|above| self.overlay.base(&above).is_none());
-        Ok(self.source.policy().place(path).decide(self.arrival(path, is_folder, made_by_task))?)
-    }
-
-    /// Putting something where the store had something is a modification, whatever came between.
-    pub(super) fn arrival(&self, path: &RelPath, is_folder: bool, in_own_folder: bool) -> Operation {
-        match self.overlay.base(path) {
-            Some(base) if !(is_folder && base.entry.kind == crate::store::Kind::Folder) => Operation::Modify,
-            _ if in_own_folder => Operation::CreateInOwnFolder,
-            _ => Operation::Create { folder: is_folder },
-        }
+        let path = self.overlay.path(folder)?.join(name)?;
+        let allowed = self.may_arrive(folder, &path, is_folder)?;
+        self.record_access("create", &path, None, Operation::Create { folder: is_folder }).map(|()| allowed)
     }
 }

@@ -64,6 +64,12 @@ impl Workspace {
         let _room = self.reserve_deletions(
             vacated.iter().filter(|path| !filled.contains(*path)).count().saturating_sub(restored),
         )?;
+        self.record_access(
+            if exchanged.is_some() { "exchange" } else { "move" },
+            &from.path,
+            Some(&to.path),
+            Operation::Delete,
+        )?;
         self.copy_all_up(allowed, &to_copy)?;
         let displaced = replaced.map(|replaced| self.displace(replaced, &to.path)).transpose()?.flatten();
 
@@ -126,7 +132,9 @@ impl Workspace {
                     return Err(Refusal::Hidden.into());
                 }
                 let (path, place) = (new_path.join(name)?, policy.step(&new_place, name.as_bytes()));
-                place.decide(self.arrival(&path, self.folder(child).is_ok(), true))?;
+                let arrival = self.arrival(&path, self.folder(child).is_ok(), true);
+                // Asked again only to put a refusal on the record.
+                place.decide(arrival).or_else(|_| self.decide(&path, arrival))?;
                 pending.push((child, old_path.join(name)?, path, place));
             }
         }

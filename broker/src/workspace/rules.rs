@@ -49,7 +49,12 @@ impl Workspace {
             let node = self.overlay.node(ino)?;
             let folder = path.parent().and_then(|above| self.overlay.find(&above)).map_or(ROOT, |(folder, _)| folder);
             if self.barred.contains(&folder)
-                || self.may_touch(&path, node, Operation::Read { folder: node.is_folder() }).is_err()
+                || self
+                    .source
+                    .policy()
+                    .place(&path)
+                    .decide(self.on_node(&path, node, Operation::Read { folder: node.is_folder() }))
+                    .is_err()
             {
                 self.concealed.insert((folder, Name::new(path.file_name())?));
                 self.barred.insert(ino);

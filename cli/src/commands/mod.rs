@@ -2,6 +2,7 @@
 
 mod access;
 mod aftermath;
+mod audit;
 mod broker;
 mod review;
 mod run;
@@ -32,6 +33,7 @@ pub fn dispatch(command: Command) -> Result<u8> {
         Command::Withdraw { task, paths } => access::amend(&mut client()?, task.as_str(), Amendment::Withdraw, &paths),
         Command::Renew(target) => access::renew(&mut client()?, &state, target),
         Command::Revoke(target) => access::revoke(&mut client()?, target),
+        Command::Audit(args) => audit::audit(&mut client()?, args),
         Command::Serve { on_demand } => broker::serve(state, on_demand),
         Command::Stop => broker::stop(&state),
     }

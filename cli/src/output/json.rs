@@ -8,10 +8,14 @@ use serde_json::{Value, json};
 
 use super::{changes, style, tasks};
 
-/// JSON allows some characters that a terminal acts on, so those are written as escapes too.
 pub fn print(value: &Value) -> io::Result<()> {
-    let mut text = String::new();
-    for c in format!("{value:#}\n").chars() {
+    print_text(&format!("{value:#}\n"))
+}
+
+/// JSON allows some characters that a terminal acts on, so those are written as escapes too.
+pub fn print_text(json: &str) -> io::Result<()> {
+    let mut text = String::with_capacity(json.len());
+    for c in json.chars() {
         if c != '\n' && is_deceptive(c) {
             text.extend(c.encode_utf16(&mut [0; 2]).iter().map(|unit| format!("\\u{unit:04x}")));
         } else {

@@ -36,7 +36,7 @@ fn relative(ms: u64) -> String {
     }
 }
 
-fn one_line(text: &str) -> String {
+pub fn one_line(text: &str) -> String {
     escape_text(text.as_bytes()).replace('\n', "\\n").replace('\t', "\\t")
 }
 

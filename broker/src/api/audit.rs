@@ -1,0 +1,42 @@
+//! The calls that read the audit record.
+
+use std::io::Write;
+use std::sync::atomic::Ordering;
+use std::time::Duration;
+
+use leasefs_proto::v1;
+
+use super::streams::Sink;
+use crate::audit::Query;
+use crate::broker::Broker;
+use crate::error::{Doing, Error, Result};
+
+const FOLLOW_INTERVAL: Duration = Duration::from_millis(100);
+
+pub fn read(broker: &Broker, request: v1::ReadAuditRequest, sink: &Sink<v1::ReadAuditResponse>) -> Result<()> {
+    let v1::ReadAuditRequest { task, path, kinds, since_ms, after_seq, limit, follow } = request;
+    let kinds = serde_json::from_value(kinds.into())
+        .map_err(|error| Error::Invalid(format!("that is no kind of record: {error}")))?;
+    let mut query = Query { task, path: path.into(), kinds, since_ms, after_seq, ..Query::default() };
+    let mut left = if limit == 0 { u64::MAX } else { limit };
+    // A line is written whole and is far shorter than a chunk, so no chunk ends inside one.
+    let mut lines = sink.writer(|lines| v1::ReadAuditResponse { lines });
+    loop {
+        let sent = broker.audit.read(&mut query, |line| {
+            left -= 1;
+            lines.write_all(&[line, b"\n"].concat()).map(|()| left > 0)
+        });
+        sent.and_then(|()| lines.flush()).doing(|| "read the audit record".into())?;
+        if !follow || left == 0 || sink.is_closed() || broker.is_stopping.load(Ordering::Relaxed) {
+            return Ok(());
+        }
+        std::thread::sleep(FOLLOW_INTERVAL);
+    }
+}
+
+pub fn verify(broker: &Broker, request: v1::VerifyAuditRequest) -> Result<v1::VerifyAuditResponse> {
+    Ok(match broker.audit.verify(request.checkpoint.as_deref()).doing(|| "read the audit record".into())? {
+        Ok((first, last)) => v1::VerifyAuditResponse { first, last, fault: String::new() },
+        Err(fault) => v1::VerifyAuditResponse { fault, ..Default::default() },
+    })
+}

@@ -1,0 +1,116 @@
+//! Puts operations to the rules, and the outcomes on the record.
+
+use leasefs_schema::{Allowed, Name, Operation, RelPath, Secrecy};
+use rustix::io::Errno;
+
+use super::Workspace;
+use crate::audit::{Entry, Kind};
+use crate::error::{FsError, FsResult};
+use crate::overlay::{Ino, Node, ROOT};
+use crate::source::Found;
+use crate::store;
+
+impl Workspace {
+    pub(super) fn decide(&self, path: &RelPath, operation: Operation) -> FsResult<Allowed> {
+        let place = self.source.policy().place(path);
+        Ok(place.decide(operation).inspect_err(|_| {
+            let action = match operation {
+                Operation::Read { .. } | Operation::UseOwn => "use",
+                Operation::Create { .. } | Operation::CreateInOwnFolder => "create",
+                Operation::Modify => "modify",
+                Operation::Delete => "delete",
+            };
+            self.record_refusal(action, path, self.source.policy().cite(&place, operation));
+        })?)
+    }
+
+    /// What the task made is the task's to use.
+    pub(super) fn on_node(&self, path: &RelPath, node: &Node, operation: Operation) -> Operation {
+        if node.is_own() && self.overlay.base(path).is_none() { Operation::UseOwn } else { operation }
+    }
+
+    pub(super) fn may_touch(&self, path: &RelPath, node: &Node, operation: Operation) -> FsResult<Allowed> {
+        self.decide(path, self.on_node(path, node, operation))
+    }
+
+    /// Decides a change to a node's content or attributes, which shows at each of its names.
+    pub(super) fn may_modify(&mut self, ino: Ino) -> FsResult<Allowed> {
+        let node = self.reach(ino)?;
+        if let Some(allowed) = node.writable {
+            return Ok(allowed);
+        }
+        let paths = node.links.iter().map(|(folder, name)| Ok(self.overlay.path(*folder)?.join(name)?));
+        let mut paths = paths.collect::<FsResult<Vec<_>>>()?;
+        if ino == ROOT {
+            paths.push(RelPath::root());
+        } else if paths.is_empty() && !node.is_own() {
+            // If it was the host that took the name away, a write here would be lost unnoticed.
+            paths.push(self.former_paths.get(&ino).ok_or(Errno::STALE)?.clone());
+        }
+        let mut allowed = self.decide(&RelPath::root(), Operation::UseOwn)?;
+        for path in &paths {
+            allowed = self.may_touch(path, node, Operation::Modify)?;
+        }
+        paths.iter().try_for_each(|path| self.record_access("modify", path, None, Operation::Modify))?;
+        Ok(*self.overlay.cached_mut(ino)?.writable.insert(allowed))
+    }
+
+    /// Decides a new name at `path` in `folder`.
+    pub(super) fn may_arrive(&self, folder: Ino, path: &RelPath, is_folder: bool) -> FsResult<Allowed> {
+        let made_by_task =
+            self.folder(folder)?.is_own() && path.parent().is_some_and(|above| self.overlay.base(&above).is_none());
+        self.decide(path, self.arrival(path, is_folder, made_by_task))
+    }
+
+    /// Putting something where the store had something is a modification, whatever came between.
+    pub(super) fn arrival(&self, path: &RelPath, is_folder: bool, in_own_folder: bool) -> Operation {
+        match self.overlay.base(path) {
+            Some(base) if !(is_folder && base.entry.kind == store::Kind::Folder) => Operation::Modify,
+            _ if in_own_folder => Operation::CreateInOwnFolder,
+            _ => Operation::Create { folder: is_folder },
+        }
+    }
+
+    /// Toolchains, the home and git's own files would drown the record, and are left off it.
+    pub(super) fn record_access(
+        &self,
+        action: &str,
+        path: &RelPath,
+        to: Option<&RelPath>,
+        operation: Operation,
+    ) -> FsResult<()> {
+        let (policy, store) = (self.source.policy(), self.source.store());
+        let Some(place) = self.is_metered.then(|| policy.place(path)) else { return Ok(()) };
+        if place.is_git() && to.is_none_or(|to| policy.place(to).is_git()) {
+            return Ok(());
+        }
+        let kind = if matches!(operation, Operation::Read { .. }) { Kind::Read } else { Kind::Change };
+        let rule = policy.cite(&place, if place.decide(operation).is_ok() { operation } else { Operation::UseOwn });
+        let (path, to) = (store.host_path(path), to.map(|to| store.host_path(to)));
+        self.trail.access(Entry::new(kind, action).at(&path, to.as_deref()).because(rule))
+    }
+
+    fn record_refusal(&self, action: &str, path: &RelPath, rule: &str) {
+        self.trail
+            .refusal(Entry::new(Kind::Refusal, action).at(&self.source.store().host_path(path), None).because(rule));
+    }
+
+    /// After a lookup that found nothing: that was a refusal if the store has something there.
+    pub(super) fn record_if_hidden(&mut self, folder: Ino, name: &Name) -> FsResult<()> {
+        let Some(path) = self.mirrored_path(folder)?.and_then(|above| above.join(name).ok()) else { return Ok(()) };
+        let place = self.source.policy().place(&path);
+        let may_be_hidden =
+            place.decide(Operation::Read { folder: false }).is_err() || place.secrecy(false) != Secrecy::Public;
+        if may_be_hidden && !place.is_git() && self.source.find(&path, &place)? == Found::Hidden {
+            self.record_refusal("find", &path, self.source.policy().cite_hiding(&place));
+        }
+        Ok(())
+    }
+
+    /// For the refusals that no rule on a path makes.
+    pub fn record_failure(&self, error: &FsError) {
+        if matches!(error, FsError::Cut | FsError::Quota | FsError::Unpinned) {
+            self.trail.refusal(Entry::new(Kind::Refusal, "use").because(&error.to_string()));
+        }
+    }
+}

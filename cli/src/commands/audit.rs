@@ -1,0 +1,75 @@
+//! `audit`.
+
+use std::path::{Path, PathBuf};
+
+use leasefs_proto::v1::{CheckpointAuditRequest, ReadAuditRequest, VerifyAuditRequest};
+use serde_json::Value;
+
+use crate::args::{AuditArgs, AuditCheck};
+use crate::client::Client;
+use crate::failure::{Failure, Result};
+use crate::output::style::print;
+use crate::output::{audit, json};
+
+pub fn audit(client: &mut Client, args: AuditArgs) -> Result<()> {
+    match &args.check {
+        Some(AuditCheck::Verify { checkpoint }) => verify(client, checkpoint.as_deref()),
+        Some(AuditCheck::Checkpoint) => Ok(print(
+            &client.call(async |broker| broker.checkpoint_audit(CheckpointAuditRequest {}).await)?.checkpoint,
+        )?),
+        None => list(client, args),
+    }
+}
+
+fn list(client: &mut Client, args: AuditArgs) -> Result<()> {
+    let hides_checkpoints = args.kind.is_empty();
+    let request = ReadAuditRequest {
+        task: args.task.map(|task| task.to_string()).unwrap_or_default(),
+        path: args.path.as_deref().map(host_path).transpose()?.unwrap_or_default().to_string_lossy().into_owned(),
+        kinds: args.kind,
+        since_ms: args.since.unwrap_or(0),
+        follow: args.follow,
+        ..Default::default()
+    };
+    let mut stream = client.call(async |broker| broker.read_audit(request).await)?;
+    while let Some(response) = client.next(&mut stream)? {
+        let lines = String::from_utf8_lossy(&response.lines);
+        if args.json {
+            json::print_text(&lines)?;
+        } else {
+            let records = lines.lines().filter_map(|line| serde_json::from_str::<Value>(line).ok());
+            print(
+                &records
+                    .filter(|record| !hides_checkpoints || record["kind"] != "checkpoint")
+                    .map(|record| audit::line(&record))
+                    .collect::<String>(),
+            )?;
+        }
+    }
+    Ok(())
+}
+
+/// The record names real paths. The file itself may be a symlink, or gone.
+fn host_path(path: &Path) -> Result<PathBuf> {
+    let path = std::path::absolute(path)?;
+    let mut folders = path.ancestors().skip(usize::from(!path.is_dir()));
+    Ok(folders
+        .find_map(|folder| Some(folder.canonicalize().ok()?.join(path.strip_prefix(folder).ok()?)))
+        .unwrap_or(path))
+}
+
+fn verify(client: &mut Client, checkpoint: Option<&Path>) -> Result<()> {
+    let read = |file: &Path| {
+        std::fs::read_to_string(file)
+            .map_err(|error| Failure::new(format!("cannot read the checkpoint {}: {error}", file.display())))
+    };
+    let request = VerifyAuditRequest { checkpoint: checkpoint.map(read).transpose()? };
+    let response = client.call(async |broker| broker.verify_audit(request).await)?;
+    match (response.fault.as_str(), response.last) {
+        ("", 0) => Ok(print("The audit record is empty.\n")?),
+        ("", last) => Ok(print(&format!("The audit record is intact, from record {} to {last}.\n", response.first))?),
+        (fault, _) => Err(Failure::new(format!(
+            "the audit record does not verify: {fault}\nKeep a copy of the state folder, and compare it with a backup."
+        ))),
+    }
+}
