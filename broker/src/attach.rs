@@ -16,7 +16,7 @@ use rustix::fs::FileType;
 
 use crate::broker::Broker;
 use crate::error::{Doing, Error, Result};
-use crate::fuse::{self, Session};
+use crate::fuse::{self, Asking, Session};
 use crate::task::{SharedWorkspace, Task};
 
 const CLIENT_TIME: Duration = Duration::from_secs(10);
@@ -43,11 +43,17 @@ pub fn serve_client(broker: &Broker, client: &UnixStream) -> io::Result<()> {
     };
     // A fault while serving one mount must still free its task for the next.
     let served = catch_unwind(AssertUnwindSafe(|| {
-        answer(Event::Accepted(Accepted { store }))?;
+        answer(Event::Accepted(Accepted { store: store.clone() }))?;
         let Some(frame) = socket::receive(client)? else { return Ok(()) };
         let device = frame.descriptors.into_iter().find(is_fuse_device).ok_or(io::ErrorKind::InvalidInput)?;
         tracing::debug!(task = %task.name, mount = request.mount, "attached");
-        fuse::serve(&task.name, &session, &workspace, device, (request.uid, request.gid))
+        let asking = Asking {
+            task: task.name.clone(),
+            asks: task.asks.clone(),
+            store: store.into(),
+            timeout: broker.config.ask_timeout.0,
+        };
+        fuse::serve(asking, &session, &workspace, device, (request.uid, request.gid))
     }));
     session.finish();
     match served {

@@ -3,22 +3,24 @@
 use std::collections::HashMap;
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
 use leasefs_proto::v1::GrantRequest;
+use leasefs_schema::text::quote_path;
 use leasefs_schema::token::key_id;
-use leasefs_schema::{Amendment, Claims, Manifest, TaskName, Token};
+use leasefs_schema::{Amendment, Claims, Manifest, Mount, RelPath, TaskName, Token};
 use parking_lot::Mutex;
 
+use crate::asks::Answer;
 use crate::audit::{Audit, Entry, Kind};
 use crate::config::Config;
 use crate::database::{Database, TaskRow};
 use crate::disk::{if_present, random_hex};
 use crate::error::{Doing, Error, Result};
-use crate::gate::{self, Gate, Selection};
+use crate::gate::{self, Check, Gate, Selection};
 use crate::grant::Resolver;
 use crate::lease::{Ended, Terms};
 use crate::state::StateFolder;
@@ -82,6 +84,10 @@ pub enum Target {
     All,
 }
 
+fn host_path(mount: &Mount, path: &RelPath) -> PathBuf {
+    Path::new(&mount.store).join(OsStr::from_bytes(path.as_bytes()))
+}
+
 pub fn task_name(text: &str) -> Result<TaskName> {
     text.parse().map_err(|error| Error::Invalid(format!("{error}")))
 }
@@ -93,10 +99,10 @@ impl Broker {
         let key = state.signing_key()?;
         let broker = Self {
             audit: Audit::open(&state.audit(), key.clone()).doing(|| "open the audit record".into())?.into(),
-            config,
             is_stopping: false.into(),
             refused_tokens: 0.into(),
-            gate: Gate::new(key, database),
+            gate: Gate::new(key, database, Check { command: config.check.clone(), timeout: config.check_timeout.0 }),
+            config,
             state,
             loaded: Mutex::default(),
             creating: Mutex::default(),
@@ -205,6 +211,7 @@ impl Broker {
                 revoked: false,
                 default_manifest,
                 created_ms: now_ms(),
+                audit_seq: self.audit.last_seq(),
                 terms: Terms::starting_now(&manifest),
             };
             let grant = self.sign(row, manifest, &resolver)?;
@@ -284,9 +291,8 @@ impl Broker {
             }
             giver.flush()?;
             for mount in &heirs {
-                let is_twin = |other: &&leasefs_schema::Mount| {
-                    other.name == mount.name && (mount.is_implicit() || other.store == mount.store)
-                };
+                let is_twin =
+                    |other: &&Mount| other.name == mount.name && (mount.is_implicit() || other.store == mount.store);
                 let Some(twin) = givers.iter().find(is_twin).filter(|twin| giver.overlay_folder(twin).exists()) else {
                     continue;
                 };
@@ -341,12 +347,13 @@ impl Broker {
             for (mount, paths) in mounts.iter_mut().zip(selected) {
                 for path in paths {
                     mount.amend(amendment, &path).map_err(Error::Invalid)?;
-                    amended.push(Path::new(&mount.store).join(OsStr::from_bytes(path.as_bytes())));
+                    amended.push(host_path(mount, &path));
                 }
             }
             let (kind, action) = match amendment {
                 Amendment::Read => (Kind::Grant, "allow"),
                 Amendment::Write => (Kind::Grant, "allow writing"),
+                Amendment::StopAsking => (Kind::Grant, "stop asking"),
                 Amendment::Withdraw => (Kind::Revocation, "withdraw"),
             };
             amended.iter().try_for_each(|path| work.record(Entry::new(kind, action).at(path, None)))?;
@@ -355,6 +362,42 @@ impl Broker {
             self.gate.database.save_task(&grant.row)?;
             work.amend_grant(grant)
         })
+    }
+
+    /// Answers the opens that wait for these paths. `for_task` spares later ones the wait.
+    pub fn answer_asks(
+        &self,
+        name: &TaskName,
+        paths: &Selection,
+        answer: Answer,
+        for_task: bool,
+        person: &str,
+    ) -> Result<()> {
+        let task = self.task(name)?;
+        let (grant, waiting) = (task.grant(), task.asks.list());
+        let mounts: Vec<_> =
+            grant.claims.manifest.mounts.iter().filter(|mount| !mount.is_implicit()).cloned().collect();
+        let selected = mounts.iter().zip(paths.resolve(&mounts)?);
+        let files: Vec<_> =
+            selected.flat_map(|(mount, paths)| paths.into_iter().map(|path| host_path(mount, &path))).collect();
+        if let Some(file) = files.iter().find(|file| waiting.iter().all(|ask| ask.path != **file)) {
+            let file = quote_path(file.as_os_str().as_bytes());
+            return Err(Error::Precondition(format!(
+                "task {name} is not waiting to open {file}\n`leasefs approve` lists what is waiting."
+            )));
+        }
+        for file in &files {
+            let action = if answer == Answer::Yes { "approve" } else { "deny" };
+            grant.record(
+                &self.audit,
+                Entry::new(Kind::Approval, action).at(file, None).with_detail(format!("by {person}")),
+            )?;
+        }
+        if for_task && answer == Answer::Yes {
+            self.amend(name, Amendment::StopAsking, paths)?;
+        }
+        files.iter().for_each(|file| task.asks.answer(file, answer));
+        Ok(())
     }
 
     /// Returns what could not be stopped.

@@ -16,13 +16,22 @@ pub struct Config {
     pub idle_exit: Period,
     /// How long audit records are kept.
     pub keep_audit: Period,
+    /// How long an open waits for a person before it is refused.
+    pub ask_timeout: Period,
+    /// A program and its arguments, which gets each change set before it is committed.
+    pub check: Vec<String>,
+    pub check_timeout: Period,
 }
 
 impl Default for Config {
     fn default() -> Self {
+        let minutes = |minutes: u64| Period(Duration::from_secs(minutes * 60));
         Self {
-            idle_exit: Period(Duration::from_secs(10 * 60)),
-            keep_audit: Period(Duration::from_secs(90 * 24 * 60 * 60)),
+            idle_exit: minutes(10),
+            keep_audit: minutes(90 * 24 * 60),
+            ask_timeout: minutes(5),
+            check: Vec::new(),
+            check_timeout: minutes(1),
         }
     }
 }

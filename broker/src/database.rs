@@ -25,7 +25,8 @@ const TABLES: &str = "
         revoked INTEGER NOT NULL,
         default_manifest INTEGER NOT NULL,
         created_ms INTEGER NOT NULL,
-        terms TEXT NOT NULL
+        terms TEXT NOT NULL,
+        audit_seq INTEGER NOT NULL
     ) STRICT;
     CREATE TABLE receipts (
         id TEXT PRIMARY KEY,
@@ -50,6 +51,8 @@ pub struct TaskRow {
     pub default_manifest: bool,
     pub created_ms: u64,
     pub terms: Terms,
+    /// The audit record up to here is older than the task, and may be about another of its name.
+    pub audit_seq: u64,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -148,7 +151,7 @@ impl Database {
 
     /// Adds a task or replaces its token. A revocation is never taken back.
     pub fn save_task(&self, task: &TaskRow) -> Result<()> {
-        let upsert = "INSERT INTO tasks VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7) \
+        let upsert = "INSERT INTO tasks VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8) \
                       ON CONFLICT (id) DO UPDATE SET token = ?3, default_manifest = ?5, terms = ?7";
         let values = params![
             task.id,
@@ -157,7 +160,8 @@ impl Database {
             task.revoked,
             task.default_manifest,
             task.created_ms as i64,
-            json!(task.terms).to_string()
+            json!(task.terms).to_string(),
+            task.audit_seq as i64
         ];
         Ok(self.connection.lock().prepare_cached(upsert)?.execute(values).map(drop)?)
     }
@@ -234,5 +238,6 @@ fn task_row(row: &Row) -> rusqlite::Result<TaskRow> {
         default_manifest: row.get("default_manifest")?,
         created_ms: row.get::<_, i64>("created_ms")? as u64,
         terms: row.get("terms")?,
+        audit_seq: row.get::<_, i64>("audit_seq")? as u64,
     })
 }

@@ -10,6 +10,7 @@
 //! last. No lock is held while the kernel is told to drop what it has cached.
 
 mod api;
+mod asks;
 mod attach;
 mod audit;
 mod broker;

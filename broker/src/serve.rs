@@ -16,7 +16,7 @@ use tokio::sync::Notify;
 use tokio_stream::StreamExt;
 use tokio_stream::wrappers::UnixListenerStream;
 
-use crate::api::Api;
+use crate::api::{Api, Role};
 use crate::attach;
 use crate::broker::Broker;
 use crate::config::Config;
@@ -84,17 +84,30 @@ async fn listen(broker: &Arc<Broker>, idle_exit: Option<Duration>) -> io::Result
     let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
     // A token guards this one, so that it can be lent to a container that runs as another user.
     let attaches = bind(&broker.state.attach_socket(), 0o666)?;
-    let controls = UnixListenerStream::new(bind(&broker.state.control_socket(), 0o600)?);
     let (stop, goodbye) = (Arc::new(Notify::new()), Arc::new(Notify::new()));
-    let service = BrokerServer::new(Api { broker: broker.clone(), stop: stop.clone() })
-        .max_decoding_message_size(MAX_REQUEST_BYTES);
-    let controls = controls.filter(|client| client.as_ref().map_or(true, is_own_user));
-    let api = tonic::transport::Server::builder().serve_with_incoming_shutdown(
-        service,
-        controls,
-        goodbye.clone().notified_owned(),
-    );
-    let api = tokio::spawn(api);
+    let mut apis = tokio::task::JoinSet::new();
+    // The control socket comes last, since commands take it as the sign that the broker is up.
+    for (role, socket) in
+        [(Role::Orchestrator, broker.state.orchestrator_socket()), (Role::Person, broker.state.control_socket())]
+    {
+        let clients =
+            UnixListenerStream::new(bind(&socket, 0o600)?).filter(|client| client.as_ref().map_or(true, is_own_user));
+        let api = BrokerServer::new(Api { role, broker: broker.clone(), stop: stop.clone() })
+            .max_decoding_message_size(MAX_REQUEST_BYTES);
+        let reflection = || {
+            tonic_reflection::server::Builder::configure()
+                .register_encoded_file_descriptor_set(leasefs_proto::DESCRIPTORS)
+                .register_encoded_file_descriptor_set(tonic_health::pb::FILE_DESCRIPTOR_SET)
+        };
+        let (health, health_service) = tonic_health::server::health_reporter();
+        health.set_serving::<BrokerServer<Api>>().await;
+        let router = tonic::transport::Server::builder()
+            .add_service(api)
+            .add_service(health_service)
+            .add_service(reflection().build_v1().map_err(io::Error::other)?)
+            .add_service(reflection().build_v1alpha().map_err(io::Error::other)?);
+        apis.spawn(router.serve_with_incoming_shutdown(clients, goodbye.clone().notified_owned()));
+    }
     tracing::info!(state = ?broker.state.path(), pid = std::process::id(), "serving");
 
     tokio::select! {
@@ -105,7 +118,7 @@ async fn listen(broker: &Arc<Broker>, idle_exit: Option<Duration>) -> io::Result
         _ = interrupt.recv() => {}
     }
     // From here on a command starts a new broker, which waits for this one's lock.
-    for socket in [broker.state.control_socket(), broker.state.attach_socket()] {
+    for socket in [broker.state.control_socket(), broker.state.orchestrator_socket(), broker.state.attach_socket()] {
         crate::disk::if_present(fs::remove_file(socket))?;
     }
     broker.is_stopping.store(true, std::sync::atomic::Ordering::Relaxed);
@@ -117,8 +130,8 @@ async fn listen(broker: &Arc<Broker>, idle_exit: Option<Duration>) -> io::Result
         tokio::time::sleep(Duration::from_millis(2)).await;
     }
     broker.audit.seal();
-    goodbye.notify_one();
-    tokio::time::timeout(GOODBYE_TIME, api).await.ok();
+    goodbye.notify_waiters();
+    tokio::time::timeout(GOODBYE_TIME, apis.join_all()).await.ok();
     tracing::info!("stopped");
     Ok(())
 }

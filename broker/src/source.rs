@@ -64,7 +64,7 @@ impl Screen {
     /// How sensitive a path in git's history is.
     fn judge(&mut self, path: &RelPath) -> io::Result<Sensitivity> {
         let place = self.policy.place(path);
-        if place.decide(Operation::Read { folder: false }).is_err() {
+        if place.decide(Operation::Read { folder: false }).is_err() || self.policy.cite_ask(&place).is_some() {
             return Ok(Sensitivity::Forbidden);
         }
         if place.secrecy(false) == Secrecy::Public {

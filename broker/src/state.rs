@@ -55,6 +55,15 @@ impl StateFolder {
         self.0.join(leasefs_proto::CONTROL_SOCKET)
     }
 
+    pub(crate) fn orchestrator_socket(&self) -> PathBuf {
+        self.0.join("orchestrator.sock")
+    }
+
+    /// What receipts are checked against.
+    pub fn public_key(&self) -> PathBuf {
+        self.0.join("broker.pub")
+    }
+
     pub fn attach_socket(&self) -> PathBuf {
         self.0.join(leasefs_proto::ATTACH_SOCKET)
     }
@@ -114,6 +123,11 @@ impl StateFolder {
                 }
             }
         };
-        Ok(SigningKey::from_bytes(&load().doing(|| format!("load the key {}", path.display()))?))
+        let key = SigningKey::from_bytes(&load().doing(|| format!("load the key {}", path.display()))?);
+        if !self.public_key().exists() {
+            let text = leasefs_schema::token::key_id(&key.verifying_key()) + "\n";
+            disk::replace_durably(&self.public_key(), text.as_bytes()).doing(|| "publish the broker's key".into())?;
+        }
+        Ok(key)
     }
 }

@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 use leasefs_schema::{Claims, Mount, RelPath, TaskName};
 use parking_lot::{Mutex, MutexGuard};
 
+use crate::asks::Asks;
 use crate::audit::{Audit, Entry, Trail};
 use crate::database::{Committed, TaskRow};
 use crate::error::{Doing, Error, Result};
@@ -53,6 +54,7 @@ pub struct Task {
     pub folder: PathBuf,
     pub lease: Arc<Lease>,
     pub audit: Arc<Audit>,
+    pub asks: Arc<Asks>,
     state: StateFolder,
     grant: Mutex<Arc<Grant>>,
     loaded: Mutex<Loaded>,
@@ -83,6 +85,7 @@ impl Task {
             folder: state.task(&grant.row.id),
             lease: Arc::new(Lease::new(grant.row.terms, grant.row.revoked)),
             audit: audit.clone(),
+            asks: Arc::default(),
             state: state.clone(),
             grant: Mutex::new(Arc::new(grant)),
             loaded: Mutex::new(Loaded { meter, workspaces: BTreeMap::new(), discarded: false }),

@@ -71,6 +71,27 @@ pub enum Command {
         #[arg(required = true)]
         paths: Vec<OsString>,
     },
+    /// Let a task open files that it is waiting for, or commit held changes; with no task, list what waits
+    Approve {
+        #[command(flatten)]
+        subject: AnswerSubject,
+        /// Do not ask again for these paths in this task
+        #[arg(long, requires = "paths")]
+        always: bool,
+        #[arg(long, conflicts_with = "task")]
+        json: bool,
+    },
+    /// Refuse waiting opens, or take the approval of changes back
+    #[command(arg_required_else_help = true)]
+    Deny(AnswerSubject),
+    /// Check a commit's receipt, with no broker, and print what it states
+    VerifyReceipt {
+        /// A DSSE envelope, or the output of `commit --json`
+        file: PathBuf,
+        /// The signing broker's broker.pub [default: your own broker's]
+        #[arg(long, value_name = "FILE")]
+        key: Option<PathBuf>,
+    },
     /// Start leases afresh, and resume the tasks whose lease has lapsed
     Renew(Target),
     /// End access for good, and keep the work
@@ -223,4 +244,14 @@ fn parse_since(text: &str) -> Result<u64, &'static str> {
     });
     let time = time.ok_or("write a duration such as 2h, or a time in UTC such as 2027-01-31T09:00:00Z")?;
     Ok(time.duration_since(UNIX_EPOCH).unwrap_or_default().as_millis() as u64)
+}
+
+#[derive(clap::Args)]
+pub struct AnswerSubject {
+    pub task: Option<TaskName>,
+    /// Files that the task is waiting to open
+    pub paths: Vec<OsString>,
+    /// The change set with this digest, which `diff` prints
+    #[arg(long, requires = "task", conflicts_with = "paths")]
+    pub digest: Option<String>,
 }

@@ -19,14 +19,16 @@ pub struct Owner {
     pub gid: u32,
 }
 
-pub enum LeaseChange {
+pub enum News {
     /// With the reason, for a person.
     Paused(String),
     Resumed,
+    /// An open is waiting for a person.
+    Asking(String),
 }
 
-/// The broker serves the mount for as long as this is open. It turns readable when the lease
-/// changes or the mount ends.
+/// The broker serves the mount for as long as this is open. It turns readable when there is
+/// news or the mount ends.
 pub struct Attachment(UnixStream);
 
 impl Attachment {
@@ -46,11 +48,12 @@ impl Attachment {
         }
     }
 
-    /// Waits for a change of the lease. The mount's end is an error that says why it ended.
-    pub fn next_change(&self) -> Result<LeaseChange, MountError> {
+    /// Waits for news from the broker. The mount's end is an error that says why it ended.
+    pub fn next_news(&self) -> Result<News, MountError> {
         match self.next_event()? {
-            Event::Paused(reason) => Ok(LeaseChange::Paused(reason)),
-            Event::Resumed(_) => Ok(LeaseChange::Resumed),
+            Event::Paused(reason) => Ok(News::Paused(reason)),
+            Event::Asking(question) => Ok(News::Asking(question)),
+            Event::Resumed(_) => Ok(News::Resumed),
             _ => Err(io::Error::from(io::ErrorKind::InvalidData).into()),
         }
     }

@@ -65,7 +65,7 @@ impl MountArgs {
                     return Ok(());
                 }
                 // The mount stays through a lapse. Its processes are not this one's to stop.
-                attachment.next_change()?;
+                attachment.next_news()?;
             }
         });
         match outcome {

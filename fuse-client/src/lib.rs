@@ -7,7 +7,7 @@ mod device;
 mod error;
 mod foreground;
 
-pub use attachment::{Attachment, LeaseChange, Owner};
+pub use attachment::{Attachment, News, Owner};
 pub use device::Device;
 pub use error::MountError;
 pub use foreground::{MountArgs, read_token};

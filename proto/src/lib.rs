@@ -6,6 +6,9 @@ pub mod v1 {
     tonic::include_proto!("leasefs.v1");
 }
 
+/// For gRPC reflection.
+pub const DESCRIPTORS: &[u8] = tonic::include_file_descriptor_set!("descriptors");
+
 /// The sockets' names in the state folder.
 pub const CONTROL_SOCKET: &str = "control.sock";
 pub const ATTACH_SOCKET: &str = "attach.sock";

@@ -121,11 +121,11 @@ impl Sandbox {
         }
     }
 
-    /// `on_pause` hears why the command was stopped for its lease, and `None` when it goes on.
-    pub fn run(mut self, job: Job, on_pause: impl Fn(Option<&str>)) -> Result<Ending> {
+    /// `tell` passes on to the user why the command is waiting.
+    pub fn run(mut self, job: Job, tell: impl Fn(&str)) -> Result<Ending> {
         let mut relays = Relays::new().step("make a pipe")?;
         let mut terminal = None;
-        let ending = self.attend(job, &mut relays, &mut terminal, on_pause).step("run the command")?;
+        let ending = self.attend(job, &mut relays, &mut terminal, tell).step("run the command")?;
         let relayed = relays.finish();
         drop(terminal);
         for signal in GROUP_SIGNALS.into_iter().chain(PROCESS_SIGNALS) {
@@ -147,7 +147,7 @@ impl Sandbox {
         job: Job,
         relays: &mut Relays,
         terminal: &mut Option<Terminal>,
-        on_pause: impl Fn(Option<&str>),
+        tell: impl Fn(&str),
     ) -> io::Result<Ending> {
         let (woken, waker) = UnixStream::pair()?;
         let mut signals =
@@ -209,11 +209,16 @@ impl Sandbox {
                 (Report::Paused(reason), _) => {
                     is_paused = true;
                     terminal.iter_mut().for_each(Terminal::give_back);
-                    on_pause(Some(&reason));
+                    tell(&format!("paused: {reason}"));
+                }
+                (Report::Asking(question), _) => {
+                    terminal.iter_mut().for_each(Terminal::give_back);
+                    tell(&question);
+                    terminal.as_mut().map(Terminal::take_over);
                 }
                 (Report::Resumed, _) => {
                     is_paused = false;
-                    on_pause(None);
+                    tell("resumed");
                     terminal.as_mut().map(Terminal::take_over);
                 }
                 (Report::Stopped, _) if may_suspend && !is_paused => {

@@ -6,7 +6,7 @@ use std::io;
 use std::os::fd::OwnedFd;
 use std::os::unix::net::{UnixListener, UnixStream};
 
-use leasefs_fuse_client::{Attachment, LeaseChange};
+use leasefs_fuse_client::{Attachment, News};
 use rustix::event::{PollFd, PollFlags};
 use rustix::process::{Pid, PidfdFlags, Signal, WaitOptions};
 
@@ -40,20 +40,21 @@ pub fn supervise(listener: UnixListener, attachments: Vec<Attachment>) -> Result
         let (mounts_changed, guests_done) = ready[1..].split_at(attachments.len());
 
         if let Some(index) = mounts_changed.iter().position(|&changed| changed) {
-            let change = match attachments[index].next_change() {
+            let change = match attachments[index].next_news() {
                 Ok(change) => change,
                 Err(reason) => {
                     signal_everything(Signal::KILL);
                     leave(&guests, &Report::Ended(reason.to_string()), (listener, attachments));
                 }
             };
-            paused[index] = matches!(change, LeaseChange::Paused(_));
-            if paused.contains(&true) != was_paused {
-                let (signal, report) = match change {
-                    LeaseChange::Paused(reason) => (Signal::STOP, Report::Paused(reason)),
-                    LeaseChange::Resumed => (Signal::CONT, Report::Resumed),
-                };
-                signal_everything(signal);
+            let (report, signal) = match change {
+                News::Paused(reason) => (Report::Paused(reason), Some(Signal::STOP)),
+                News::Resumed => (Report::Resumed, Some(Signal::CONT)),
+                News::Asking(question) => (Report::Asking(question), None),
+            };
+            paused[index] = signal.map_or(paused[index], |signal| signal == Signal::STOP);
+            if signal.is_none() || paused.contains(&true) != was_paused {
+                signal.into_iter().for_each(signal_everything);
                 guests.iter().for_each(|guest| drop(send(&guest.socket, &report, &[])));
             }
         } else if ready[0] {

@@ -72,6 +72,7 @@ pub enum Report {
     /// Every process is stopped until the lease is renewed.
     Paused(String),
     Resumed,
+    Asking(String),
     Exited(u8),
     Killed {
         signal: i32,

@@ -10,6 +10,8 @@ pub enum Amendment {
     Read,
     Write,
     Withdraw,
+    /// Opening it no longer waits for a person.
+    StopAsking,
 }
 
 const READ: Operation = Operation::Read { folder: false };
@@ -24,6 +26,10 @@ impl Mount {
             Ok(Policy::new(mount).map_err(|error| error.to_string())?.place(path))
         });
         let exception = literal.as_exception();
+        if amendment == Amendment::StopAsking {
+            self.ask.push(exception);
+            return Ok(());
+        }
         self.withdrawn.retain(|pattern| *pattern != literal);
         if amendment == Amendment::Withdraw {
             self.withdrawn.push(literal);

@@ -10,6 +10,7 @@ mod parse;
 pub mod path;
 pub mod pattern;
 pub mod policy;
+pub mod receipt;
 pub mod text;
 pub mod token;
 pub mod units;

@@ -85,6 +85,9 @@ pub struct Mount {
     /// Writable; committing it needs a person's approval.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub review: Vec<Pattern>,
+    /// Opening a file here waits for a person. A bare name matches at any depth.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub ask: Vec<Pattern>,
     /// Not there for the task, whatever else names it. A bare name matches at any depth.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub hide: Vec<Pattern>,
@@ -180,7 +183,7 @@ impl Mount {
         self.name.starts_with(HOME)
     }
 
-    pub(crate) fn lists(&self) -> [(&'static str, &[Pattern]); 9] {
+    pub(crate) fn lists(&self) -> [(&'static str, &[Pattern]); 10] {
         [
             ("read", &self.read),
             ("write", &self.write),
@@ -191,6 +194,7 @@ impl Mount {
             ("review", &self.review),
             ("hide", &self.hide),
             ("withdrawn", &self.withdrawn),
+            ("ask", &self.ask),
         ]
     }
 }

@@ -17,8 +17,7 @@ const MAX_MOUNTS: usize = 32;
 const MAX_RULES: usize = 10_000;
 
 /// Keys of the manifest format whose rules this version cannot enforce, each with what to do.
-const UNENFORCED: [(&str, &str); 5] = [
-    ("ask", "use `hide` or `read` for these paths"),
+const UNENFORCED: [(&str, &str); 4] = [
     ("network", "remove it; a sandbox has no network"),
     ("prefix", "name the subfolder in `store`"),
     ("ref", "check the ref out, and name that folder in `store`"),
@@ -190,7 +189,7 @@ mod tests {
             ("'**'", "'src\\gen'", "separate folders with `/`"),
             ("'**'", "'a['", "not a valid glob"),
             ("'**'", "'!a'", "m.toml:5:8: `read` has only exceptions"),
-            ("read =", "ask =", "m.toml:5:1: this version cannot enforce `ask`"),
+            ("read =", "prefix =", "m.toml:5:1: this version cannot enforce `prefix`"),
             ("90m", "soon", "m.toml:2:11: \"soon\" is not a duration"),
             ("90m", "90M", "ambiguous"),
             ("2 GiB", "lots", "m.toml:7:9: invalid value"),

@@ -18,6 +18,7 @@ const SCRATCH: Tags = 1 << 5;
 const REVIEW: Tags = 1 << 6;
 const HIDE: Tags = 1 << 7;
 const WITHDRAWN: Tags = 1 << 10;
+const ASK: Tags = 1 << 11;
 /// Granting patterns with no wildcard, to which built-in protections give way.
 const LITERAL_READ: Tags = 1 << 8;
 const LITERAL_WRITE: Tags = 1 << 9;
@@ -80,6 +81,8 @@ pub enum Refusal {
     NotGranted,
     #[error("no rule lets the task change it")]
     ReadOnly,
+    #[error("it needs a person's approval")]
+    Unapproved,
 }
 
 /// What the store must check before it shows its own copy of a path.
@@ -132,18 +135,18 @@ pub enum Hold {
 impl Policy {
     pub fn new(mount: &Mount) -> Result<Self, globset::Error> {
         let lists =
-            mount.lists().into_iter().zip([READ, WRITE, CREATE, MODIFY, DELETE, SCRATCH, REVIEW, HIDE, WITHDRAWN]);
+            mount.lists().into_iter().zip([READ, WRITE, CREATE, MODIFY, DELETE, SCRATCH, REVIEW, HIDE, WITHDRAWN, ASK]);
         let (mut exact, mut folded, mut granted, mut excepted) = (Vec::new(), Vec::new(), 0, 0);
         for ((key, patterns), list) in lists {
             for pattern in patterns {
-                let any_depth = (list == HIDE && pattern.is_bare()).then_some("**");
+                let any_depth = (list & (HIDE | ASK) != 0 && pattern.is_bare()).then_some("**");
                 let segments = || any_depth.into_iter().chain(pattern.segments());
                 let (tag, restricts) = if pattern.is_exception() {
                     excepted |= list;
-                    (list << EXCEPTION_SHIFT, list != HIDE)
+                    (list << EXCEPTION_SHIFT, list & (HIDE | ASK) == 0)
                 } else {
                     granted |= list;
-                    (list, list & (HIDE | WITHDRAWN | SCRATCH | REVIEW) != 0)
+                    (list, list & (HIDE | WITHDRAWN | ASK | SCRATCH | REVIEW) != 0)
                 };
                 let literal = match tag {
                     READ if pattern.is_literal() => LITERAL_READ,
@@ -165,7 +168,7 @@ impl Policy {
             folded,
             granted,
             restricts_reading: granted & (HIDE | WITHDRAWN) != 0 || everywhere & GRANTING == 0,
-            is_uniform: everywhere & ANY_CHANGE != 0,
+            is_uniform: everywhere & ANY_CHANGE != 0 && granted & ASK == 0,
         })
     }
 
@@ -174,7 +177,18 @@ impl Policy {
         self.restricts_reading
     }
 
-    /// Whether the task may change everything that it can see.
+    pub fn has_asks(&self) -> bool {
+        self.granted & ASK != 0
+    }
+
+    /// The `ask` rule that makes opening a file at `place` wait for a person.
+    pub fn cite_ask(&self, place: &Place) -> Option<&str> {
+        place
+            .restricted_by(ASK)
+            .then(|| self.exact.cite(&place.exact, ASK).or_else(|| self.folded.cite(&place.folded, ASK)))?
+    }
+
+    /// Whether the task may open and change everything that it can see.
     pub fn is_uniformly_writable(&self) -> bool {
         self.is_uniform
     }

@@ -51,6 +51,10 @@ pub fn key_id(key: &VerifyingKey) -> String {
     BASE64.encode(key.as_bytes())
 }
 
+pub fn parse_key_id(text: &str) -> Option<VerifyingKey> {
+    VerifyingKey::try_from(BASE64.decode(text.trim()).ok()?.as_slice()).ok()
+}
+
 impl Token {
     /// Takes a token as it was saved or pasted. Nothing is checked until [`Token::verify`].
     pub fn new(text: &str) -> Self {

@@ -123,7 +123,13 @@ fn a_receipt_verifies_with_the_brokers_public_key() {
     use base64::Engine;
     let world = World::new();
     world.inside("echo 1 >a").ok();
-    let answer: serde_json::Value = serde_json::from_str(&world.sh("leasefs commit t -m why --json").ok()).unwrap();
+    let answer: serde_json::Value =
+        serde_json::from_str(&world.sh("leasefs commit t -m why --json | tee $WORLD/receipt").ok()).unwrap();
+    world.sh("leasefs stop; LEASEFS_HOME=$WORLD/elsewhere leasefs verify-receipt $WORLD/receipt --key $LEASEFS_HOME/broker.pub").exits(0).says("why");
+    world
+        .sh(r#"sed -i 's/"payload": "..../"payload": "AAAA/' $WORLD/receipt; leasefs verify-receipt $WORLD/receipt"#)
+        .exits(1)
+        .says("no receipt");
     let envelope = &answer["receipt"]["envelope"];
     let decode =
         |value: &serde_json::Value| base64::engine::general_purpose::STANDARD.decode(value.as_str().unwrap()).unwrap();

@@ -1,5 +1,6 @@
 //! leasefs as its users meet it: the real binary, real mounts and real tools. Run with `tests/run`.
 
+mod approvals;
 mod audit;
 mod broker;
 mod commits;

@@ -4,6 +4,7 @@ use std::io;
 
 use leasefs_proto::v1;
 
+use crate::asks::Ask;
 use crate::database::Receipt;
 use crate::gate::{Change, ChangeSet, FOLDER_MODE, MountChanges, Outcome, count_lines};
 use crate::lease::Ended;
@@ -38,6 +39,16 @@ pub fn task(task: &Task) -> v1::Task {
         lease_ms: manifest.lease.map_or(0, |lease| lease.0.as_millis() as u64),
         lapses_ms: task.lease.terms().lapse.map_or(0, |lapse| lapse.wall_ms()),
     }
+}
+
+pub fn asks(task: &Task) -> Vec<v1::Ask> {
+    let message = |Ask { path, pid, asked_ms }| v1::Ask {
+        task: task.name.to_string(),
+        path: path.into_os_string().into_encoded_bytes(),
+        pid,
+        asked_ms,
+    };
+    task.asks.list().into_iter().map(message).collect()
 }
 
 pub fn receipt(Receipt { digest, message, committed_ms, envelope, .. }: Receipt) -> v1::Receipt {

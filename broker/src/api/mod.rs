@@ -17,18 +17,39 @@ use tonic::transport::server::UdsConnectInfo;
 use tonic::{Request, Response, Status};
 
 use self::streams::{Sink, Stream};
+use crate::asks;
 use crate::broker::{Broker, Target, task_name};
 use crate::error::{Doing, Error, Result};
 use crate::gate::{self, CommitOptions, Selection};
 
 type Answer<T> = Result<Response<T>, Status>;
 
+/// It comes with the socket that a caller uses.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Role {
+    Person,
+    Orchestrator,
+}
+
 pub struct Api {
+    pub role: Role,
     pub broker: Arc<Broker>,
     pub stop: Arc<Notify>,
 }
 
 impl Api {
+    /// Names the caller, if it is a person.
+    fn person<T>(&self, request: &Request<T>, action: &str) -> Result<String> {
+        let peer = request
+            .extensions()
+            .get::<UdsConnectInfo>()
+            .and_then(|peer| peer.peer_cred)
+            .filter(|_| self.role == Role::Person);
+        let denied =
+            || Error::Denied(format!("an orchestrator cannot {action}\nA person can, through the control socket."));
+        peer.map(|peer| format!("uid {}", peer.uid())).ok_or_else(denied)
+    }
+
     async fn call<I: Send + 'static, O: Send + 'static>(
         &self,
         request: Request<I>,
@@ -143,12 +164,11 @@ impl broker_server::Broker for Api {
     }
 
     async fn commit(&self, request: Request<v1::CommitRequest>) -> Answer<v1::CommitResponse> {
-        let caller = request.extensions().get::<UdsConnectInfo>().and_then(|peer| peer.peer_cred);
-        let caller = caller.map_or("an unknown user".into(), |peer| format!("uid {}", peer.uid()));
-        self.call(request.map(|request| (request, caller)), |broker, (request, caller)| {
+        let approver = request.get_ref().approve.then(|| self.person(&request, "approve")).transpose()?;
+        self.call(request.map(|request| (request, approver)), |broker, (request, approver)| {
             let (name, selection) = selection(request.selection)?;
             let digest = Some(request.digest).filter(|digest| !digest.is_empty());
-            let options = CommitOptions { message: request.message, digest, approve: request.approve, caller };
+            let options = CommitOptions { message: request.message, digest, approver };
             let (outcome, changes) = broker.with_work(&name, |work| broker.gate.commit(work, &selection, &options))?;
             Ok(messages::commit(outcome, messages::change_set(&changes, false).doing(describing)?))
         })
@@ -172,6 +192,31 @@ impl broker_server::Broker for Api {
             };
             let (name, paths) = selection(request.selection)?;
             broker.amend(&name, amendment, &paths).map(|()| v1::AmendResponse {})
+        })
+        .await
+    }
+
+    async fn list_asks(&self, request: Request<v1::ListAsksRequest>) -> Answer<v1::ListAsksResponse> {
+        self.call(request, |broker, _| {
+            Ok(v1::ListAsksResponse { asks: broker.tasks()?.iter().flat_map(|task| messages::asks(task)).collect() })
+        })
+        .await
+    }
+
+    async fn answer(&self, request: Request<v1::AnswerRequest>) -> Answer<v1::AnswerResponse> {
+        let person = self.person(&request, "approve or deny")?;
+        self.call(request.map(|request| (request, person)), |broker, (request, person)| {
+            let (name, paths) = selection(request.selection)?;
+            let answer = if request.approve { asks::Answer::Yes } else { asks::Answer::No };
+            match (paths.paths.is_empty(), request.digest.is_empty()) {
+                (false, true) => broker.answer_asks(&name, &paths, answer, request.for_task, &person),
+                (true, false) => broker
+                    .with_work(&name, |work| gate::approval::answer(work, &request.digest, request.approve, &person)),
+                _ => Err(Error::Invalid(
+                    "name either the paths that the task is waiting for, or the digest of its changes".into(),
+                )),
+            }
+            .map(|()| v1::AnswerResponse {})
         })
         .await
     }
@@ -200,7 +245,8 @@ impl broker_server::Broker for Api {
         .await
     }
 
-    async fn stop(&self, _: Request<v1::StopRequest>) -> Answer<v1::StopResponse> {
+    async fn stop(&self, request: Request<v1::StopRequest>) -> Answer<v1::StopResponse> {
+        self.person(&request, "stop the broker")?;
         self.stop.notify_one();
         Ok(Response::new(v1::StopResponse {}))
     }

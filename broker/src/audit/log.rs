@@ -103,6 +103,10 @@ impl Audit {
         self.tail.lock().head
     }
 
+    pub fn last_seq(&self) -> u64 {
+        self.head().0
+    }
+
     pub fn record(&self, entry: Entry) -> io::Result<()> {
         let mut tail = self.tail.lock();
         let is_full =

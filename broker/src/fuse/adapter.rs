@@ -176,6 +176,11 @@ impl Filesystem for Adapter {
         );
     }
 
+    fn interrupt(&self, _: &Request, interrupted: fuser::RequestId) -> Result<(), Errno> {
+        self.dispatcher.interrupt(interrupted);
+        Ok(())
+    }
+
     fn forget(&self, _: &Request, ino: INodeNo, references: u64) {
         self.dispatcher.forget([(ino.0, references)]);
     }
@@ -392,7 +397,13 @@ impl Filesystem for Adapter {
         self.dispatcher.on(request).serve(
             reply,
             |workspace, _| workspace.open(ino.0, for_writing),
-            |reply, ()| reply.opened(HANDLE, OPEN_FLAGS),
+            |reply, asked| {
+                let open = |reply: ReplyOpen| reply.opened(HANDLE, OPEN_FLAGS);
+                match asked {
+                    Some(path) => self.dispatcher.ask(request, ino.0, path, reply, open),
+                    None => open(reply),
+                }
+            },
         );
     }
 

@@ -1,16 +1,23 @@
 //! What every request goes through: the lease, the workspace's lock, and the answer.
 
 use std::borrow::Borrow;
+use std::ffi::OsStr;
 use std::os::fd::OwnedFd;
+use std::os::unix::ffi::OsStrExt;
+use std::path::PathBuf;
 use std::sync::atomic::{AtomicU32, AtomicUsize, Ordering};
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use fuser::{INodeNo, Notifier};
+use leasefs_proto::v1::attach_event::Event;
+use leasefs_schema::text::quote_path;
+use leasefs_schema::{RelPath, TaskName};
 use parking_lot::Mutex;
 
 use super::Session;
 use super::spin::Spinner;
+use crate::asks::{Answer, Ask, Asks};
 use crate::error::{FsError, FsResult};
 use crate::quota::Meter;
 use crate::workspace::{Stale, Workspace};
@@ -38,7 +45,16 @@ macro_rules! replies {
 
 replies!(ReplyAttr ReplyCreate ReplyData ReplyDirectory ReplyDirectoryPlus ReplyEmpty ReplyEntry ReplyLseek ReplyOpen ReplyStatfs ReplyWrite);
 
+/// How a mount gets a person's answer.
+pub struct Asking {
+    pub task: TaskName,
+    pub asks: Arc<Asks>,
+    pub store: PathBuf,
+    pub timeout: Duration,
+}
+
 pub struct Dispatcher {
+    asking: Asking,
     session: Arc<Session>,
     workspace: Arc<Mutex<Workspace>>,
     meter: Arc<Meter>,
@@ -49,9 +65,10 @@ pub struct Dispatcher {
 }
 
 impl Dispatcher {
-    pub fn new(session: Arc<Session>, workspace: Arc<Mutex<Workspace>>, device: OwnedFd) -> Self {
+    pub fn new(session: Arc<Session>, workspace: Arc<Mutex<Workspace>>, asking: Asking, device: OwnedFd) -> Self {
         let meter = workspace.lock().overlay.meter().clone();
         Self {
+            asking,
             meter,
             session,
             workspace,
@@ -113,6 +130,44 @@ impl Dispatcher {
             });
         }
         self.wait_for_next();
+    }
+
+    /// Holds an open until a person has answered. Only an open may wait: a held read would block
+    /// the invalidations that a cut depends on.
+    pub fn ask(
+        self: &Arc<Self>,
+        request: &fuser::Request,
+        ino: u64,
+        path: RelPath,
+        reply: fuser::ReplyOpen,
+        open: fn(fuser::ReplyOpen),
+    ) {
+        let Asking { task, asks, store, timeout } = &self.asking;
+        let (waiter, deadline) = ((store.clone(), request.request_id().0), Instant::now() + *timeout);
+        let host_path = store.join(OsStr::from_bytes(path.as_bytes()));
+        let shown = quote_path(host_path.as_os_str().as_encoded_bytes());
+        if !asks.add(waiter.clone(), Ask { path: host_path, pid: request.pid(), asked_ms: crate::time::now_ms() }) {
+            return reply.fail(&leasefs_schema::Refusal::Unapproved.into());
+        }
+        self.session.tell_client(Event::Asking(format!(
+            "waiting to open {shown}\nAnswer with `leasefs approve {task} PATH` or `leasefs deny {task} PATH`."
+        )));
+        let (this, waiting) = (self.clone(), waiter.clone());
+        let spawned = std::thread::Builder::new().spawn(move || {
+            let answer = this.asking.asks.wait(&waiting, deadline, || this.session.admit(false).is_ok());
+            let conclude = |workspace: &mut Workspace, _: &mut _| match answer {
+                Answer::Interrupted => Err(rustix::io::Errno::INTR.into()),
+                _ => workspace.conclude_ask(ino, &path, answer == Answer::Yes),
+            };
+            this.attempt(reply, Attempt { is_deferred: true, ..Attempt::default() }, conclude, |reply, ()| open(reply));
+        });
+        if spawned.is_err() {
+            asks.wait(&waiter, Instant::now(), || false);
+        }
+    }
+
+    pub fn interrupt(&self, request: fuser::RequestId) {
+        self.asking.asks.interrupt(&(self.asking.store.clone(), request.0));
     }
 
     /// Syncs the overlay while other requests go on.

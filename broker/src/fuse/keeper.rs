@@ -18,7 +18,7 @@ use rustix::time::{Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags};
 
 use super::Session;
 use super::adapter::{Adapter, os_name};
-use super::dispatch::Dispatcher;
+use super::dispatch::{Asking, Dispatcher};
 use crate::lease::{Ended, Outlook};
 use crate::overlay::Ino;
 use crate::store::watch::HostEvents;
@@ -49,7 +49,7 @@ struct Keeper<'a> {
 
 /// Returns when the mount has ended and the kernel holds nothing of it.
 pub fn serve(
-    task: &TaskName,
+    asking: Asking,
     session: &Arc<Session>,
     workspace: &Arc<Mutex<Workspace>>,
     device: OwnedFd,
@@ -59,7 +59,8 @@ pub fn serve(
     if rustix::event::poll(&mut waits, Some(&Timespec { tv_sec: HANDSHAKE_SECONDS, tv_nsec: 0 }))? == 0 {
         return Err(io::ErrorKind::TimedOut.into());
     }
-    let dispatcher = Arc::new(Dispatcher::new(session.clone(), workspace.clone(), device.try_clone()?));
+    let task = &asking.task.clone();
+    let dispatcher = Arc::new(Dispatcher::new(session.clone(), workspace.clone(), asking, device.try_clone()?));
     let connection =
         fuser::Session::from_fd(Adapter::new(dispatcher.clone(), owner), device, SessionACL::All, Default::default())?;
     let notifier = connection.notifier();

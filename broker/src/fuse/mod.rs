@@ -10,5 +10,6 @@ mod keeper;
 mod session;
 mod spin;
 
+pub use dispatch::Asking;
 pub use keeper::serve;
 pub use session::Session;

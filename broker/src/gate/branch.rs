@@ -146,6 +146,10 @@ fn change_of(commits: &Verified, touched: Touched) -> io::Result<Change> {
 }
 
 impl Proposal {
+    pub fn write_patch(&self, out: &mut dyn io::Write) -> io::Result<()> {
+        self.commits.write_patch(out)
+    }
+
     /// The inner error is the conflict that kept the branch from moving.
     pub fn land(self, work: &Work) -> Result<Result<(), String>> {
         let branch = branch_name(work);

@@ -194,6 +194,10 @@ impl ChangeSet {
         self.mounts.iter().flat_map(|mount| &mount.changes)
     }
 
+    pub fn is_empty(&self) -> bool {
+        self.changes().next().is_none() && self.tip.is_none()
+    }
+
     /// Each hard link becomes a file of its own, so the bytes can exceed what the overlay holds.
     pub fn size(&self) -> Committed {
         let is_file = |side: &Option<Side>| side.as_ref().is_some_and(|side| !side.is_folder());

@@ -1,4 +1,4 @@
-//! The checks of a commit, in their order: signature, lease, scope, approval, quota, conflicts.
+//! Reviews and commits: freezes a task's changes, has them judged, and sees them into their stores.
 
 use std::collections::BTreeSet;
 use std::path::Path;
@@ -9,34 +9,19 @@ use parking_lot::{Condvar, Mutex, MutexGuard};
 
 use super::change_set::{ChangeSet, Conflict};
 use super::survey::Survey;
-use super::{Selection, branch, host_git, intent, receipt, task_git};
+use super::verdict::{CommitOptions, Evidence, Outcome, judge};
+use super::{Check, Selection, approval, branch, host_git, intent, receipt, task_git, write_patch};
 use crate::audit::{Entry, Kind};
 use crate::database::{Database, Receipt};
-use crate::error::{Doing, Error, Result};
+use crate::error::{Doing, Result};
 use crate::store::plan::StepError;
 use crate::task::{SharedWorkspace, Work};
 use crate::workspace::Workspace;
 
-pub struct CommitOptions {
-    pub message: String,
-    /// If set, only the change set with this digest is committed.
-    pub digest: Option<String>,
-    pub approve: bool,
-    /// Who asks, and so who approves.
-    pub caller: String,
-}
-
-pub enum Outcome {
-    Committed(Receipt),
-    NothingToCommit,
-    /// With the reason, for a person.
-    ApprovalNeeded(String),
-    Conflict(String),
-}
-
 pub struct Gate {
     pub key: SigningKey,
     pub database: Database,
+    check: Check,
     /// The stores that a commit is writing to.
     busy_stores: Mutex<BTreeSet<String>>,
     store_freed: Condvar,
@@ -100,8 +85,8 @@ pub fn review(work: &mut Work, selection: &Selection) -> Result<ChangeSet> {
 }
 
 impl Gate {
-    pub fn new(key: SigningKey, database: Database) -> Self {
-        Self { key, database, busy_stores: Mutex::default(), store_freed: Condvar::new() }
+    pub fn new(key: SigningKey, database: Database, check: Check) -> Self {
+        Self { key, database, check, busy_stores: Mutex::default(), store_freed: Condvar::new() }
     }
 
     pub fn has_interrupted_commit(task_folder: &Path) -> bool {
@@ -137,10 +122,12 @@ impl Gate {
             Outcome::Committed(receipt) => {
                 record_landing(work, receipt);
                 work.task.audit.seal();
+                approval::forget(work)?;
             }
             Outcome::NothingToCommit => {}
             Outcome::ApprovalNeeded(reason) | Outcome::Conflict(reason) => {
-                // It is refused either way.
+                // It is refused either way. What a check command said may quote a secret.
+                let reason = reason.split(':').next().unwrap_or_default();
                 work.record(Entry::new(Kind::Refusal, "commit").because(reason).with_detail(changes.digest())).ok();
             }
         }
@@ -153,20 +140,23 @@ impl Gate {
         selection: &Selection,
         options: &CommitOptions,
     ) -> Result<(Outcome, ChangeSet)> {
-        let claims = work.grant.row.token.verify(&self.key.verifying_key())?;
         let reviewed = Reviewed::of(work)?;
-        let _turn = self.take_turn(&reviewed.mounts);
+        let read = receipt::paths_read(work)?;
+        let has_check = !self.check.command.is_empty();
         if selection.branch {
             let (mut changes, proposal) = branch::propose(work, &reviewed.workspaces[0], selection)?;
-            let outcome = match (refusal(work, &self.database, &changes, options)?, proposal) {
-                (Some(outcome), _) => outcome,
-                (None, None) => Outcome::NothingToCommit,
-                (None, Some(proposal)) => match proposal.land(work)? {
+            let check = |proposal: &branch::Proposal| {
+                (changes.digest(), self.check.run(work, &changes, &read, |out| proposal.write_patch(out)))
+            };
+            let evidence = Evidence { checked: proposal.as_ref().filter(|_| has_check).map(check), read };
+            let _turn = self.take_turn(&reviewed.mounts);
+            let outcome = match (judge(work, &self.key, &self.database, &changes, options, evidence)?, proposal) {
+                (Err(outcome), _) => outcome,
+                (Ok(_), None) => Outcome::NothingToCommit,
+                (Ok(receipt), Some(proposal)) => match proposal.land(work)? {
                     Err(reason) => Outcome::Conflict(reason),
                     Ok(()) => {
-                        let receipt = receipt::sign(&self.key, &claims, &changes, options);
-                        self.database.save_receipt(&work.task.id, &receipt)?;
-                        Outcome::Committed(receipt)
+                        self.database.save_receipt(&work.task.id, &receipt).map(|()| Outcome::Committed(receipt))?
                     }
                 },
             };
@@ -174,26 +164,32 @@ impl Gate {
             return Ok((outcome, changes));
         }
 
+        // The check command may be slow, so it gets a copy while the task and other commits go on.
+        let copy = has_check.then(|| reviewed.freeze(&mut reviewed.lock(), selection)).transpose()?;
+        let check = |copy: ChangeSet| {
+            let objection =
+                (!copy.is_empty()).then(|| self.check.run(work, &copy, &read, |out| write_patch(&copy, false, out)));
+            (copy.digest(), objection.flatten())
+        };
+        let evidence = Evidence { checked: copy.map(check), read };
+        let _turn = self.take_turn(&reviewed.mounts);
         let mut workspaces = reviewed.lock();
         let mut changes = reviewed.freeze(&mut workspaces, selection)?;
-        let outcome = match refusal(work, &self.database, &changes, options)? {
-            Some(outcome) => outcome,
-            None => {
-                let receipt = receipt::sign(&self.key, &claims, &changes, options);
-                match intent::carry_out(work, &self.database, &changes.mounts, &receipt)? {
-                    Ok(()) => Outcome::Committed(receipt),
-                    Err(StepError::Changed(path)) => {
-                        let raced = changes
-                            .mounts
-                            .iter_mut()
-                            .flat_map(|mount| &mut mount.changes)
-                            .filter(|change| change.path.starts_with(&path));
-                        raced.for_each(|change| (change.conflict, change.implied) = (Some(Conflict::Changed), false));
-                        Outcome::Conflict(format!("{path} changed on the host during the commit"))
-                    }
-                    Err(error) => return Err(error).doing(|| "commit, so nothing was changed".into()),
+        let outcome = match judge(work, &self.key, &self.database, &changes, options, evidence)? {
+            Err(outcome) => outcome,
+            Ok(receipt) => match intent::carry_out(work, &self.database, &changes.mounts, &receipt)? {
+                Ok(()) => Outcome::Committed(receipt),
+                Err(StepError::Changed(path)) => {
+                    let raced = changes
+                        .mounts
+                        .iter_mut()
+                        .flat_map(|mount| &mut mount.changes)
+                        .filter(|change| change.path.starts_with(&path));
+                    raced.for_each(|change| (change.conflict, change.implied) = (Some(Conflict::Changed), false));
+                    Outcome::Conflict(format!("{path} changed on the host during the commit"))
                 }
-            }
+                Err(error) => return Err(error).doing(|| "commit, so nothing was changed".into()),
+            },
         };
         match outcome {
             Outcome::Committed(_) => {
@@ -228,70 +224,10 @@ impl Drop for Turn<'_> {
     }
 }
 
-/// Puts a commit that has passed every check on the record, before any of it is applied.
-fn record_passage(work: &Work, changes: &ChangeSet, options: &CommitOptions) -> Result<()> {
-    let digest = changes.digest();
-    if options.approve {
-        work.record(Entry::new(Kind::Approval, "approve").with_detail(format!("{digest} by {}", options.caller)))?;
-    }
-    for mount in &changes.mounts {
-        for change in mount.changes.iter().filter(|change| !change.implied) {
-            let (path, hold) = (
-                mount.store.host_path(&change.path),
-                change.hold.map(|hold| format!("approved: {hold}")).unwrap_or_default(),
-            );
-            let action = if changes.tip.is_some() {
-                "branch"
-            } else if change.new.is_some() {
-                "write"
-            } else {
-                "delete"
-            };
-            work.record(Entry::new(Kind::Commit, action).at(&path, None).because(&hold).with_detail(&digest[..12]))?;
-        }
-    }
-    Ok(())
-}
-
 fn record_landing(work: &Work, receipt: &Receipt) {
     if let Err(error) = work.record(Entry::new(Kind::Commit, "landed").with_detail(&receipt.digest)) {
         tracing::warn!(task = %work.task.name, %error, "a commit has its receipt, but its landing is not on the record");
     }
-}
-
-/// Why this change set is not to be applied, if anything.
-fn refusal(work: &Work, database: &Database, changes: &ChangeSet, options: &CommitOptions) -> Result<Option<Outcome>> {
-    let name = &work.task.name;
-    if let Some(path) = changes.untouched.first() {
-        return Err(Error::Invalid(format!(
-            "task {name} has no change at {path}, so nothing was committed\n`leasefs diff {name} --name-status` lists its changes."
-        )));
-    }
-    if options.digest.as_ref().is_some_and(|digest| !digest.trim().eq_ignore_ascii_case(&changes.digest())) {
-        return Err(Error::Precondition(format!(
-            "the changes of task {name} do not have that digest, so nothing was committed\nReview them again with `leasefs diff {name}`."
-        )));
-    }
-    if changes.changes().next().is_none() && changes.tip.is_none() {
-        return Ok(Some(Outcome::NothingToCommit));
-    }
-    let (size, before, quota) = (changes.size(), database.committed(&work.task.id)?, work.grant.claims.manifest.quota);
-    let is_over_quota = size.bytes > quota.bytes.0
-        || quota.committed_bytes.is_some_and(|most| before.bytes.saturating_add(size.bytes) > most.0)
-        || quota.deletions.is_some_and(|most| size.deletions > 0 && before.deletions + size.deletions > most);
-    let approval = match work.task.lease.check() {
-        Err(ended) => Some(ended.explain(name).lines().next().unwrap_or_default().to_owned()),
-        Ok(()) if changes.changes().any(|change| change.hold.is_some()) => Some("some changes are held".into()),
-        Ok(()) => is_over_quota
-            .then(|| format!("{} bytes and {} deletions are more than the quota has left", size.bytes, size.deletions)),
-    };
-    Ok(match approval.filter(|_| !options.approve) {
-        Some(reason) => Some(Outcome::ApprovalNeeded(reason)),
-        None if changes.changes().any(|change| change.conflict.is_some()) => {
-            Some(Outcome::Conflict("the host has changed the same paths".into()))
-        }
-        None => record_passage(work, changes, options).map(|()| None)?,
-    })
 }
 
 /// Lets the paths that the stores now agree with follow their stores again.

@@ -3,8 +3,10 @@
 //! A survey freezes a task's changes and judges each one. A commit applies a frozen change set
 //! whole, or not at all.
 
+pub mod approval;
 mod branch;
 mod change_set;
+mod check;
 mod commit;
 mod compare;
 mod host_git;
@@ -16,10 +18,13 @@ mod receipt;
 mod selection;
 mod survey;
 mod task_git;
+mod verdict;
 
 pub use change_set::{Change, ChangeSet, FOLDER_MODE, MountChanges};
-pub use commit::{CommitOptions, Gate, Outcome, review};
+pub use check::Check;
+pub use commit::{Gate, review};
 pub use patch::{count_lines, write_patch};
 pub use selection::Selection;
 pub use survey::all_but_by_products;
 pub use task_git::unlanded;
+pub use verdict::{CommitOptions, Outcome};

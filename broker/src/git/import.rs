@@ -158,6 +158,12 @@ impl Verified {
         Touched::parse(&self.scratch.git.output_from(&args, &commits)?)
     }
 
+    /// Each commit's message and patch.
+    pub fn write_patch(&self, out: &mut dyn io::Write) -> io::Result<()> {
+        let args = ["log", "--stdin", "--patch", "-m", "--binary", "--no-renames"];
+        self.scratch.git.run(&args, file_of(&self.revisions)?, |patch| io::copy(patch, out).map(drop))
+    }
+
     pub fn blob(&self, id: &str) -> io::Result<Vec<u8>> {
         self.scratch.git.output(&["cat-file", "blob", id])
     }

@@ -70,6 +70,8 @@ pub struct Node {
     pub listed: bool,
     /// The kernel may hold bytes of the store's copy.
     pub served: bool,
+    /// A person has let the task open it.
+    pub approved: bool,
     /// Set once the rules were found to allow writing at each of its names.
     pub writable: Option<Allowed>,
 }
@@ -77,7 +79,18 @@ pub struct Node {
 impl Node {
     fn new(meta: Meta, body: Body, tie: Tie) -> Self {
         let (links, entries) = Default::default();
-        Self { meta, body, tie, links, entries, lookups: 0, listed: false, served: false, writable: None }
+        Self {
+            meta,
+            body,
+            tie,
+            links,
+            entries,
+            lookups: 0,
+            listed: false,
+            served: false,
+            approved: false,
+            writable: None,
+        }
     }
 
     pub fn is_folder(&self) -> bool {

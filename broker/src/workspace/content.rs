@@ -25,15 +25,21 @@ pub struct Allocation {
 }
 
 impl Workspace {
-    /// On a mount that decides at open: may this file be opened, and for writing?
-    pub fn open(&mut self, ino: Ino, for_writing: bool) -> FsResult<()> {
-        if for_writing { self.may_modify(ino).map(drop) } else { self.overlay.node(ino).map(drop) }
+    /// On a mount that decides at open. Returns the file's path if a person must answer first.
+    pub fn open(&mut self, ino: Ino, for_writing: bool) -> FsResult<Option<RelPath>> {
+        if for_writing {
+            self.may_modify(ino)?;
+        }
+        self.asked_path(ino)
     }
 
     /// Replaces `bytes` with up to `len` bytes of the file, fewer only at its end.
     pub fn read(&mut self, ino: Ino, offset: u64, len: u32, bytes: &mut Vec<u8>) -> FsResult<()> {
         if len > MAX_READ_BYTES || offset > MAX_FILE_BYTES {
             return Err(Errno::INVAL.into());
+        }
+        if !self.overlay.node(ino)?.approved {
+            self.refuse_if_asked(ino, "read")?;
         }
         if self.overlay.node(ino)?.is_own() {
             self.overlay.reader().read(self.content(ino)?, offset, len.into(), bytes)?;

@@ -69,6 +69,9 @@ impl Workspace {
     /// The record that hides the store's entry behind a node that is about to lose its name.
     pub(super) fn displace(&mut self, ino: Ino, path: &RelPath) -> FsResult<Option<Record>> {
         if self.overlay.node(ino)?.is_own() {
+            if self.source.policy().has_asks() {
+                self.former_paths.insert(ino, path.clone());
+            }
             return Ok(None);
         }
         // A file can be deleted without being readable, and on a full disk.

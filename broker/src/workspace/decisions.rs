@@ -1,12 +1,12 @@
 //! Puts operations to the rules, and the outcomes on the record.
 
-use leasefs_schema::{Allowed, Name, Operation, RelPath, Secrecy};
+use leasefs_schema::{Allowed, Name, Operation, Refusal, RelPath, Secrecy};
 use rustix::io::Errno;
 
 use super::Workspace;
 use crate::audit::{Entry, Kind};
 use crate::error::{FsError, FsResult};
-use crate::overlay::{Ino, Node, ROOT};
+use crate::overlay::{Ino, Node, ROOT, Tie};
 use crate::source::Found;
 use crate::store;
 
@@ -69,6 +69,41 @@ impl Workspace {
             _ if in_own_folder => Operation::CreateInOwnFolder,
             _ => Operation::Create { folder: is_folder },
         }
+    }
+
+    /// The path of a file whose content came from under an `ask` rule.
+    pub(super) fn asked_path(&self, ino: Ino) -> FsResult<Option<RelPath>> {
+        let (node, policy) = (self.reach(ino)?, self.source.policy());
+        if !policy.has_asks() || node.kind() != store::Kind::File {
+            return Ok(None);
+        }
+        let named = node.links.iter().map(|(folder, name)| Ok(self.overlay.path(*folder)?.join(name)?));
+        let mut paths = named.collect::<FsResult<Vec<_>>>()?;
+        paths.retain(|path| self.on_node(path, node, Operation::Modify) != Operation::UseOwn);
+        if node.links.is_empty() && node.tie != (Tie::Own { store_mode: None }) {
+            // Without a path it cannot be judged, so only a file that was approved stays readable.
+            paths.push(self.former_paths.get(&ino).ok_or(Errno::STALE)?.clone());
+        }
+        Ok(paths.into_iter().find(|path| policy.cite_ask(&policy.place(path)).is_some()))
+    }
+
+    /// For what would get round an ask: a read that no approved open came before, a move or a link.
+    pub(super) fn refuse_if_asked(&self, ino: Ino, action: &str) -> FsResult<()> {
+        self.asked_path(ino)?.map_or(Ok(()), |path| Err(self.refuse_asked(action, &path)))
+    }
+
+    pub fn conclude_ask(&mut self, ino: Ino, path: &RelPath, is_approved: bool) -> FsResult<()> {
+        if !is_approved {
+            return Err(self.refuse_asked("open", path));
+        }
+        self.overlay.cached_mut(ino)?.approved = true;
+        Ok(())
+    }
+
+    fn refuse_asked(&self, action: &str, path: &RelPath) -> FsError {
+        let policy = self.source.policy();
+        self.record_refusal(action, path, policy.cite_ask(&policy.place(path)).unwrap_or("ask"));
+        Refusal::Unapproved.into()
     }
 
     /// Toolchains, the home and git's own files would drown the record, and are left off it.

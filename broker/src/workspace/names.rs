@@ -64,6 +64,7 @@ impl Workspace {
             _ => {}
         }
         let allowed = self.may_add(folder, name, false)?;
+        self.refuse_if_asked(ino, "link")?;
         let may_modify = self.may_modify(ino)?;
         self.copy_up(may_modify, ino, u64::MAX)?;
         let files = u64::from(!self.overlay.node(ino)?.links.is_empty());

@@ -118,6 +118,7 @@ impl Workspace {
         while let Some((ino, old_path, new_path, new_place)) = pending.pop() {
             let node = self.overlay.node(ino)?;
             self.may_touch(&old_path, node, Operation::Delete)?;
+            self.refuse_if_asked(ino, "move")?;
             involved.to_copy.extend((!node.is_own()).then_some(ino));
             involved.vacated.extend(self.is_deletion(&old_path, ino).then(|| old_path.clone()));
             let fills = self.counts_deletions() && matches!(node.kind(), Kind::File | Kind::Symlink);

@@ -2,6 +2,7 @@
 
 mod access;
 mod aftermath;
+mod approvals;
 mod audit;
 mod broker;
 mod review;
@@ -10,7 +11,7 @@ mod tasks;
 
 use leasefs_proto::v1::Amendment;
 
-use crate::args::Command;
+use crate::args::{AnswerSubject, Command};
 use crate::client::{Client, connect_or_start, state_folder};
 use crate::failure::Result;
 
@@ -31,6 +32,14 @@ pub fn dispatch(command: Command) -> Result<u8> {
             access::amend(&mut client()?, task.as_str(), if write { Amendment::Write } else { Amendment::Read }, &paths)
         }
         Command::Withdraw { task, paths } => access::amend(&mut client()?, task.as_str(), Amendment::Withdraw, &paths),
+        Command::Approve { subject: AnswerSubject { task: None, .. }, json, .. } => {
+            approvals::list(&mut client()?, json)
+        }
+        Command::Approve { subject, always, .. } => approvals::answer(&mut client()?, subject, true, always),
+        Command::Deny(subject) => approvals::answer(&mut client()?, subject, false, false),
+        Command::VerifyReceipt { file, key } => {
+            approvals::verify_receipt(&file, &key.unwrap_or_else(|| state.public_key()))
+        }
         Command::Renew(target) => access::renew(&mut client()?, &state, target),
         Command::Revoke(target) => access::revoke(&mut client()?, target),
         Command::Audit(args) => audit::audit(&mut client()?, args),

@@ -38,10 +38,7 @@ pub fn run(state: &StateFolder, args: RunArgs) -> Result<u8> {
     if args.token_file.is_none() {
         access::keep_renewing(state, &task)?;
     }
-    let on_pause = |reason: Option<&str>| {
-        note(&reason.map_or("leasefs: resumed\n".into(), |reason| format!("leasefs: paused: {reason}\n")))
-    };
-    let not_started = match sandbox.run(job, on_pause) {
+    let not_started = match sandbox.run(job, |news| note(&format!("leasefs: {news}\n"))) {
         Ok(Ending::Exited { code, others_remain, interrupt }) => {
             let finished =
                 Finished { task: &task.name, is_new, code, others_remain, was_interrupted: interrupt.is_some() };

@@ -2,7 +2,9 @@
 
 use std::io;
 
-use leasefs_proto::v1::{Change, ChangeSet, CommitOutcome, CommitResponse, GetTaskResponse, LeftOut, Receipt, Task};
+use leasefs_proto::v1::{
+    Ask, Change, ChangeSet, CommitOutcome, CommitResponse, GetTaskResponse, LeftOut, Receipt, Task,
+};
 use leasefs_schema::text::is_deceptive;
 use serde_json::{Value, json};
 
@@ -53,6 +55,10 @@ pub fn task(task: &Task) -> Value {
         "expires": tasks::timestamp(task.expires_ms),
         "mounts": mounts.map(|mount| json!({ "name": mount.name, "store": mount.store, "at": mount.at })).collect::<Value>(),
     })
+}
+
+pub fn ask(ask: &Ask) -> Value {
+    with_path(json!({ "task": ask.task, "pid": ask.pid, "asked": tasks::timestamp(ask.asked_ms) }), "", &ask.path)
 }
 
 pub fn details(response: &GetTaskResponse, changes: &ChangeSet) -> Value {

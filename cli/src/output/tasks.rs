@@ -23,7 +23,7 @@ pub fn timestamp(ms: u64) -> String {
 }
 
 /// "5m ago" or "in 23h".
-fn relative(ms: u64) -> String {
+pub fn relative(ms: u64) -> String {
     let rough = |span: Duration| match span.as_secs() {
         seconds @ ..120 => format!("{seconds}s"),
         seconds @ ..7200 => format!("{}m", seconds / 60),
