@@ -2,8 +2,8 @@
 //! overlays, and commits what passes the gate. It prints nothing.
 //!
 //! From the outside in, each layer using only those after it:
-//! `serve` → `api`, `attach` → `broker`, `grant` → `gate` → `task` → `fuse` → `workspace` →
-//! `audit`, `source` → `git` → `overlay` → `store`.
+//! `serve` → `api`, `attach` → `broker` → `gate` → `task` → `fuse` → `workspace` → `audit`,
+//! `source` → `git` → `overlay` → `store`.
 //!
 //! Locks are taken in this order: a task's work, the stores being committed to, its workspaces by
 //! mount. The registry, the database, meters and the descriptor cache are held only briefly, and
@@ -22,7 +22,6 @@ mod error;
 mod fuse;
 mod gate;
 mod git;
-mod grant;
 mod lease;
 mod outline;
 mod overlay;

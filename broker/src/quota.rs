@@ -140,7 +140,7 @@ mod tests {
         let start = Instant::now();
         let meter =
             Meter::new(Quota { operations_per_second: 10.try_into().ok(), ..Quota::default() }, Usage::default());
-        let last = (0..=1000).filter_map(|_| meter.schedule_operation()).last().unwrap();
+        let last = (0..=1000).filter_map(|_| meter.schedule_operation()).max().unwrap();
         assert_eq!((last + BURST - start).as_secs(), 100);
     }
 }

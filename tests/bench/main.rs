@@ -1,8 +1,9 @@
 //! Runs the same work on leasefs, the plain disk, kernel overlayfs and fuse-overlayfs, interleaved,
-//! and checks that all four give the same results.
+//! and checks that all four give the same results. Then it times leasefs's own commands.
 //!
 //! Arguments: the source tree to work on, and the number of rounds.
 
+mod control;
 #[allow(dead_code, reason = "the tests use the rest")]
 #[path = "../e2e/world.rs"]
 mod world;
@@ -158,4 +159,5 @@ fn main() {
     }
     let means: Vec<_> = speedups.iter().map(|ratios| format!("{:.2}×", geometric_mean(ratios))).collect();
     println!("| against fuse-overlayfs, geometric mean | {} | |", means.join(" | "));
+    control::report(&world, rounds);
 }

@@ -1,10 +1,8 @@
 //! What waits for a person, and who may answer.
 
-use hyper_util::rt::TokioIo;
 use leasefs_proto::v1::broker_client::BrokerClient;
 use leasefs_proto::v1::{self, CommitOutcome};
 use tonic::Code;
-use tonic::transport::{Channel, Endpoint};
 
 use crate::world::{Shell, World, eventually};
 
@@ -96,20 +94,11 @@ fn the_check_command_passes_holds_or_refuses() {
     commit("anything").exits(4).says("the check command failed");
 }
 
-async fn orchestrator(world: &World) -> Channel {
-    let socket = world.state.join("orchestrator.sock");
-    let connector = tower::service_fn(move |_| {
-        let socket = socket.clone();
-        async move { tokio::net::UnixStream::connect(socket).await.map(TokioIo::new) }
-    });
-    Endpoint::from_static("http://leasefs").connect_with_connector(connector).await.unwrap()
-}
-
 #[tokio::test]
 async fn an_orchestrator_grants_and_commits_but_cannot_approve() {
     let world = World::new();
     world.sh("leasefs ls").ok();
-    let mut broker = BrokerClient::new(orchestrator(&world).await);
+    let mut broker = BrokerClient::new(world.orchestrator().await);
     let manifest = v1::ManifestFile { name: "inline".into(), text: "version = 1\n[[mount]]\nreview = ['**']".into() };
     let request = v1::GrantRequest {
         task: "t".into(),
@@ -149,7 +138,7 @@ async fn the_api_reports_its_health_and_describes_itself() {
 
     let world = World::new();
     world.sh("leasefs ls").ok();
-    let channel = orchestrator(&world).await;
+    let channel = world.orchestrator().await;
     let request = tonic_health::pb::HealthCheckRequest { service: "leasefs.v1.Broker".into() };
     let health =
         tonic_health::pb::health_client::HealthClient::new(channel.clone()).check(request).await.unwrap().into_inner();

@@ -8,7 +8,9 @@ use std::path::{Path, PathBuf};
 use std::process::{Child, ChildStdout, Command, Stdio};
 use std::time::{Duration, Instant};
 
+use hyper_util::rt::TokioIo;
 use rustix::process::{Pid, Signal};
+use tonic::transport::{Channel, Endpoint};
 
 const LEASEFS: &str = env!("CARGO_BIN_EXE_leasefs");
 
@@ -210,6 +212,16 @@ impl World {
         let mut shell = Shell { output: BufReader::new(process.stdout.take().unwrap()), process };
         assert_eq!(shell.ask("exec 2>&1; echo ready"), "ready");
         shell
+    }
+
+    /// A connection to the running broker, in the orchestrator's role.
+    pub async fn orchestrator(&self) -> Channel {
+        let socket = self.state.join("orchestrator.sock");
+        let connector = tower::service_fn(move |_| {
+            let socket = socket.clone();
+            async move { tokio::net::UnixStream::connect(socket).await.map(TokioIo::new) }
+        });
+        Endpoint::from_static("http://leasefs").connect_with_connector(connector).await.unwrap()
     }
 
     pub fn broker_pid(&self) -> Option<Pid> {

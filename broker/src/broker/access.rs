@@ -1,0 +1,148 @@
+//! Changing the access of a task that has been granted, also while it runs.
+
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use leasefs_schema::text::quote_path;
+use leasefs_schema::{Amendment, Mount, RelPath, TaskName, Token};
+
+use super::Broker;
+use crate::asks::Answer;
+use crate::audit::{Entry, Kind};
+use crate::error::{Error, Result};
+use crate::gate::Selection;
+use crate::lease::Ended;
+use crate::task::{Grant, Task};
+
+/// Which tasks a request is about.
+pub enum Target {
+    Task(TaskName),
+    Agent(String),
+    Workflow(String),
+    All,
+}
+
+fn host_path(mount: &Mount, path: &RelPath) -> PathBuf {
+    Path::new(&mount.store).join(OsStr::from_bytes(path.as_bytes()))
+}
+
+impl Broker {
+    pub fn select(&self, target: &Target) -> Result<Vec<Arc<Task>>> {
+        let is_meant = |task: &Arc<Task>| match target {
+            Target::Agent(agent) => task.grant().claims.manifest.agent == *agent,
+            Target::Workflow(workflow) => task.grant().claims.manifest.workflow == *workflow,
+            Target::Task(_) | Target::All => true,
+        };
+        match target {
+            Target::Task(name) => Ok(vec![self.task(name)?]),
+            _ => Ok(self.tasks()?.into_iter().filter(is_meant).collect()),
+        }
+    }
+
+    /// Starts the task's lease afresh. Its token's end does not move.
+    pub fn renew(&self, task: &Task) -> Result<()> {
+        if let Err(ended @ (Ended::Expired { .. } | Ended::Revoked)) = task.lease.check() {
+            return Err(Error::Precondition(ended.explain(&task.name)));
+        }
+        let terms = task.lease.renew();
+        task.wake_sessions();
+        self.gate.database.save_terms(&task.id, terms)
+    }
+
+    /// Grants or withdraws single paths. The task's token stays good.
+    pub fn amend(&self, name: &TaskName, amendment: Amendment, paths: &Selection) -> Result<()> {
+        self.with_work(name, |work| {
+            let mut grant = Grant::clone(&work.grant);
+            let mounts = &mut grant.claims.manifest.mounts;
+            let authored = mounts.iter().take_while(|mount| !mount.is_implicit()).count();
+            let (selected, mut amended) = (paths.resolve(&mounts[..authored])?, Vec::new());
+            for (mount, paths) in mounts.iter_mut().zip(selected) {
+                for path in paths {
+                    mount.amend(amendment, &path).map_err(Error::Invalid)?;
+                    amended.push(host_path(mount, &path));
+                }
+            }
+            let (kind, action) = match amendment {
+                Amendment::Read => (Kind::Grant, "allow"),
+                Amendment::Write => (Kind::Grant, "allow writing"),
+                Amendment::StopAsking => (Kind::Grant, "stop asking"),
+                Amendment::Withdraw => (Kind::Revocation, "withdraw"),
+            };
+            for entry in amended.iter().map(|path| Entry::new(kind, action).at(path, None)) {
+                if amendment == Amendment::Withdraw {
+                    self.record_ending(work.task, entry)
+                } else {
+                    work.record(entry)?
+                }
+            }
+            grant.row.token = Token::sign(&grant.claims, &self.gate.key);
+            grant.row.terms = work.task.lease.terms();
+            self.gate.database.save_task(&grant.row)?;
+            work.amend_grant(grant)
+        })
+    }
+
+    /// Answers the opens that wait for these paths. `for_task` spares later ones the wait.
+    pub fn answer_asks(
+        &self,
+        name: &TaskName,
+        paths: &Selection,
+        answer: Answer,
+        for_task: bool,
+        person: &str,
+    ) -> Result<()> {
+        let task = self.task(name)?;
+        let (grant, waiting) = (task.grant(), task.asks.list());
+        let mounts: Vec<_> =
+            grant.claims.manifest.mounts.iter().filter(|mount| !mount.is_implicit()).cloned().collect();
+        let selected = mounts.iter().zip(paths.resolve(&mounts)?);
+        let files: Vec<_> =
+            selected.flat_map(|(mount, paths)| paths.into_iter().map(|path| host_path(mount, &path))).collect();
+        if let Some(file) = files.iter().find(|file| waiting.iter().all(|ask| ask.path != **file)) {
+            let file = quote_path(file.as_os_str().as_bytes());
+            return Err(Error::Precondition(format!(
+                "task {name} is not waiting to open {file}\n`leasefs approve` lists what is waiting."
+            )));
+        }
+        for file in &files {
+            let action = if answer == Answer::Yes { "approve" } else { "deny" };
+            grant.record(
+                &self.audit,
+                Entry::new(Kind::Approval, action).at(file, None).with_detail(format!("by {person}")),
+            )?;
+        }
+        if for_task && answer == Answer::Yes {
+            self.amend(name, Amendment::StopAsking, paths)?;
+        }
+        files.iter().for_each(|file| task.asks.answer(file, answer));
+        Ok(())
+    }
+
+    /// Returns what could not be stopped.
+    pub fn revoke(&self, tasks: &[Arc<Task>]) -> Vec<String> {
+        let tasks: Vec<&Task> = tasks.iter().map(Arc::as_ref).collect();
+        for task in &tasks {
+            task.lease.revoke();
+            task.wake_sessions();
+        }
+        let saved = self.gate.database.revoke_tasks(&tasks.iter().map(|task| task.id.as_str()).collect::<Vec<_>>());
+        let mut unstopped = Task::end_sessions(&tasks, |name| Ended::Revoked.explain(name));
+        unstopped.extend(
+            saved.err().map(|error| {
+                format!("the revocation was not saved, so it lasts only until the broker restarts: {error}")
+            }),
+        );
+        tasks.iter().for_each(|task| self.record_ending(task, Entry::new(Kind::Revocation, "revoke")));
+        self.audit.seal();
+        unstopped
+    }
+
+    /// Ending access must work even where recording it does not.
+    pub(super) fn record_ending(&self, task: &Task, entry: Entry) {
+        if let Err(error) = task.grant().record(&self.audit, entry) {
+            tracing::warn!(task = %task.name, %error, "the end of some access is not on the record");
+        }
+    }
+}
