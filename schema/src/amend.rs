@@ -38,7 +38,7 @@ impl Mount {
 
         let before = place(self, path)?;
         if before.decide(READ) == Err(Refusal::Hidden) {
-            self.hide.push(exception.clone());
+            self.unhide.push(literal.clone());
         }
         let was_readable = before.decide(READ).is_ok() && before.secrecy(false) == Secrecy::Public;
         if amendment == Amendment::Write {
@@ -62,7 +62,7 @@ impl Mount {
         place(self, path)?
             .decide(wanted)
             .map(drop)
-            .map_err(|_| format!("an exception in the manifest keeps {path} from the task; grant it a new manifest"))
+            .map_err(|_| format!("an exception in the rules keeps {path} from the task; allow its folder likewise, or grant a new manifest"))
     }
 
     fn writing_lists(&mut self) -> impl Iterator<Item = &mut Vec<Pattern>> {

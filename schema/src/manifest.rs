@@ -91,6 +91,10 @@ pub struct Mount {
     /// Not there for the task, whatever else names it. A bare name matches at any depth.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub hide: Vec<Pattern>,
+    /// Lifts the `hide` rules that name this path, but none that names something under it.
+    /// `leasefs allow` adds to it.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub unhide: Vec<Pattern>,
     /// As `hide`, but no exception lifts it. `leasefs withdraw` adds to it.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub withdrawn: Vec<Pattern>,
@@ -183,7 +187,7 @@ impl Mount {
         self.name.starts_with(HOME)
     }
 
-    pub(crate) fn lists(&self) -> [(&'static str, &[Pattern]); 10] {
+    pub(crate) fn lists(&self) -> [(&'static str, &[Pattern]); 11] {
         [
             ("read", &self.read),
             ("write", &self.write),
@@ -195,6 +199,7 @@ impl Mount {
             ("hide", &self.hide),
             ("withdrawn", &self.withdrawn),
             ("ask", &self.ask),
+            ("unhide", &self.unhide),
         ]
     }
 }

@@ -19,6 +19,7 @@ const REVIEW: Tags = 1 << 6;
 const HIDE: Tags = 1 << 7;
 const WITHDRAWN: Tags = 1 << 10;
 const ASK: Tags = 1 << 11;
+const UNHIDE: Tags = 1 << 12;
 /// Granting patterns with no wildcard, to which built-in protections give way.
 const LITERAL_READ: Tags = 1 << 8;
 const LITERAL_WRITE: Tags = 1 << 9;
@@ -122,7 +123,7 @@ pub enum Hold {
     BareRepository,
     #[error("moved to a path that is left out")]
     MovedToLeftOut,
-    #[error("moved out of a path that git ignores")]
+    #[error("comes from a path that is ignored or hidden")]
     MovedFromIgnored,
     #[error("undoes what the host has committed since the task began")]
     UndoesHostCommit,
@@ -134,8 +135,10 @@ pub enum Hold {
 
 impl Policy {
     pub fn new(mount: &Mount) -> Result<Self, globset::Error> {
-        let lists =
-            mount.lists().into_iter().zip([READ, WRITE, CREATE, MODIFY, DELETE, SCRATCH, REVIEW, HIDE, WITHDRAWN, ASK]);
+        let lists = mount
+            .lists()
+            .into_iter()
+            .zip([READ, WRITE, CREATE, MODIFY, DELETE, SCRATCH, REVIEW, HIDE, WITHDRAWN, ASK, UNHIDE]);
         let (mut exact, mut folded, mut granted, mut excepted) = (Vec::new(), Vec::new(), 0, 0);
         for ((key, patterns), list) in lists {
             for pattern in patterns {
@@ -238,7 +241,12 @@ impl Policy {
     /// The place of `name` inside `folder`.
     pub fn step(&self, folder: &Place, name: &[u8]) -> Place {
         let folded_name = fold(name);
-        let exact = self.exact.step(&folder.exact, name);
+        let (mut exact, mut folded) =
+            (self.exact.step(&folder.exact, name), self.folded.step(&folder.folded, &folded_name));
+        if exact.here & UNHIDE != 0 {
+            exact.covered &= !HIDE;
+            folded.covered &= !HIDE;
+        }
         let builtin = builtin::MATCHER.step(&folder.builtin, &folded_name);
         let inherited = folder.classes & !(builtin::MAYBE_KEY | builtin::HOLDS_HOST_RUN);
         let mut classes = inherited | builtin.here;
@@ -251,7 +259,7 @@ impl Policy {
         let writable_here = (folder.exact.next | folder.exact.covered) & !folder.excepted();
         Place {
             exact,
-            folded: self.folded.step(&folder.folded, &folded_name),
+            folded,
             builtin,
             classes,
             beside_writable: writable_here & WRITING & !DELETE != 0,

@@ -37,7 +37,7 @@ fn round(world: &World, number: usize) -> Vec<(&'static str, f64)> {
 }
 
 pub fn report(world: &World, rounds: usize) {
-    world.sh("leasefs ls").ok();
+    world.sh("rm -rf $LEASEFS_HOME; leasefs ls").ok();
     let all: Vec<_> = (0..rounds).map(|number| round(world, number)).collect();
     println!("\n| Command | Time |\n|---|--:|");
     for (index, (name, _)) in all[0].iter().enumerate() {

@@ -74,7 +74,7 @@ fn a_wait_ends_by_signal_by_time_or_by_revocation() {
 #[test]
 fn the_check_command_passes_holds_or_refuses() {
     let world = World::with_repository("echo 1 >notes");
-    let script = "cat >$WORLD/input; grep -q ^+slow $LEASEFS_PATCH && sleep 600; grep -q ^+never $LEASEFS_PATCH && exit 100; ! grep ^+SECRET $LEASEFS_PATCH";
+    let script = "cat >$WORLD/input; grep -q ^+slow $LEASEFS_PATCH && sleep 600; grep -q ^+never $LEASEFS_PATCH && exit 100; ! grep -a ^+SECRET $LEASEFS_PATCH";
     configure(&world, &format!("check = ['sh', '-c', '{script}']\ncheck_timeout = '2s'"));
     world.manifest("intent = 'tidy up'", "write = ['**']");
     let commit = |content: &str| {
@@ -85,6 +85,7 @@ fn the_check_command_passes_holds_or_refuses() {
     commit("slow").exits(4).says("took longer");
     commit("never").exits(125).says("refuses");
     world.sh("leasefs commit t --approve").exits(1).says("refuses");
+    commit("-e 'SECRET\\0'").exits(4).says("holds it");
     commit("SECRET").exits(4).says("holds it").says("+SECRET");
     world.inside("git add f; git commit -qm x").ok();
     world.sh("leasefs commit t --branch").exits(4).says("+SECRET");
@@ -153,4 +154,12 @@ async fn the_api_reports_its_health_and_describes_itself() {
         .unwrap()
         .into_inner();
     assert!(format!("{:?}", answers.message().await.unwrap()).contains("leasefs.v1.Broker"));
+}
+
+#[test]
+fn a_withdrawal_does_not_wait_for_the_check_command() {
+    let world = World::new();
+    configure(&world, "check = ['sh', '-c', 'touch $WORLD/checking; until test -e $WORLD/done; do sleep 0.01; done']");
+    world.inside("touch f").ok();
+    world.sh("spawn leasefs commit t; until test -e $WORLD/checking; do sleep 0.01; done; leasefs withdraw t other; touch $WORLD/done; join").ok();
 }

@@ -214,7 +214,7 @@ fn half_of_a_move_is_held() {
     world
         .run("--commit --rm", "mv app web")
         .exits(4)
-        .says("A web/local.yml  held: moved out of a path that git ignores");
+        .says("A web/local.yml  held: comes from a path that is ignored or hidden");
     world.inside("mkdir build; mv notes build/").ok();
     world.sh("leasefs commit t notes build; is only-copy <build/notes").ok();
 }

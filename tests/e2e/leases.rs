@@ -215,3 +215,32 @@ fn run_can_be_let_to_read_one_hidden_file() {
         )
         .ok();
 }
+
+#[test]
+fn a_withdrawal_follows_a_file_that_was_moved_linked_or_unlinked() {
+    let world = World::new();
+    world.sh("mkdir d; echo SECRET | tee d/x linked unlinked").ok();
+    let mut shell = world.shell();
+    shell.ask("mv d e; ln linked twin; chmod 600 unlinked; exec 3<unlinked; rm unlinked");
+    world.sh("leasefs withdraw t d/x linked unlinked").ok();
+    assert!(!shell.ask("cat e/x twin; cat <&3; grep -r . .").contains("SECRET"));
+    world.sh("leasefs commit t").exits(4).says("e/x  held").says("twin  held");
+}
+
+#[test]
+fn allowing_a_folder_leaves_other_rules_in_force() {
+    let world = World::new();
+    world.sh("mkdir private; touch private/{notes,x.db,.env}").ok();
+    world.grant("read = ['**']; hide = ['private', '*.db']");
+    world.sh("leasefs allow t private; leasefs run --name t -- ls -A private | is notes").ok();
+}
+
+#[test]
+fn refused_requests_do_not_count_against_the_rate() {
+    let world = World::new();
+    world.manifest("lease = '2s'", "read = ['**']; [quota]; operations_per_second = 20");
+    world.sh("echo 1 >f; leasefs grant --name t --manifest $WORLD/m.toml").ok();
+    let _mounted = world.mount();
+    eventually("the lease to lapse", || world.sh("leasefs ls").ok().contains("lapsed"));
+    world.sh("for i in {1..2000}; do test ! -e $WORLD/mnt/$i; done; leasefs renew t; is 1 <$WORLD/mnt/f").ok();
+}

@@ -20,7 +20,7 @@ use self::streams::{Sink, Stream};
 use crate::asks;
 use crate::broker::{Broker, Target, task_name};
 use crate::error::{Doing, Error, Result};
-use crate::gate::{self, CommitOptions, Selection};
+use crate::gate::{self, Binary, CommitOptions, Selection};
 
 type Answer<T> = Result<Response<T>, Status>;
 
@@ -169,7 +169,9 @@ impl broker_server::Broker for Api {
             let (name, selection) = selection(request.selection)?;
             let digest = Some(request.digest).filter(|digest| !digest.is_empty());
             let options = CommitOptions { message: request.message, digest, approver };
-            let (outcome, changes) = broker.with_work(&name, |work| broker.gate.commit(work, &selection, &options))?;
+            let evidence = broker.gate.submit(broker.with_work(&name, |work| broker.gate.gather(work, &selection))?);
+            let (outcome, changes) =
+                broker.with_work(&name, |work| broker.gate.commit(work, &selection, &options, evidence))?;
             Ok(messages::commit(outcome, messages::change_set(&changes, false).doing(describing)?))
         })
         .await
@@ -261,9 +263,8 @@ fn send_diff(broker: &Broker, request: v1::DiffRequest, sink: &Sink<v1::DiffResp
     }
     let changes = broker.with_work(&name, |work| gate::review(work, &selection))?;
     let mut patch = sink.writer(|chunk| v1::DiffResponse { part: Some(Part::Patch(chunk)) });
-    gate::write_patch(&changes, request.omit_binary, &mut patch)
-        .and_then(|()| patch.flush())
-        .doing(|| "write the patch".into())?;
+    let binary = if request.omit_binary { Binary::Omitted } else { Binary::Encoded };
+    gate::write_patch(&changes, binary, &mut patch).and_then(|()| patch.flush()).doing(|| "write the patch".into())?;
     messages::change_set(&changes, false)
         .and_then(|changes| sink.send(v1::DiffResponse { part: Some(Part::Changes(changes)) }))
         .doing(describing)

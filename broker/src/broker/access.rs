@@ -79,8 +79,11 @@ impl Broker {
             }
             grant.row.token = Token::sign(&grant.claims, &self.gate.key);
             grant.row.terms = work.task.lease.terms();
-            self.gate.database.save_task(&grant.row)?;
-            work.amend_grant(grant)
+            let saved = self.gate.database.save_task(&grant.row);
+            // A withdrawal that cannot be saved still holds for the running mount.
+            let applied =
+                if saved.is_ok() || amendment == Amendment::Withdraw { work.amend_grant(grant) } else { Ok(()) };
+            saved.and(applied)
         })
     }
 

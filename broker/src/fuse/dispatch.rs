@@ -221,7 +221,9 @@ impl Dispatcher {
 
     /// Keeps the task to its rate, in short sleeps so that a cut never waits for them.
     fn wait_for_turn(&self) {
-        let Some(turn) = self.meter.schedule_operation() else { return };
+        // A refused request must not run up a debt for after the next renewal.
+        let is_paced = self.meter.quota.operations_per_second.is_some() && self.session.admit(false).is_ok();
+        let Some(turn) = is_paced.then(|| self.meter.schedule_operation()).flatten() else { return };
         while let Some(left) = turn.checked_duration_since(Instant::now())
             && self.session.admit(false).is_ok()
         {

@@ -3,7 +3,7 @@
 use std::fs::{self, File};
 use std::io::{self, BufWriter, Read, Seek, Write};
 use std::os::unix::process::CommandExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::{Command, ExitStatus};
 use std::time::Duration;
 
@@ -32,41 +32,55 @@ pub enum Objection {
     Refuse(String),
 }
 
-impl Check {
-    pub fn run(
-        &self,
+/// A change set written out for the check command. Its files are deleted when it is dropped.
+pub struct Submission {
+    pub digest: String,
+    folder: PathBuf,
+}
+
+impl Drop for Submission {
+    fn drop(&mut self) {
+        // What is left goes with the task.
+        fs::remove_dir_all(&self.folder).ok();
+    }
+}
+
+impl Submission {
+    pub fn write(
         work: &Work,
         changes: &ChangeSet,
         read: &[String],
         patch: impl FnOnce(&mut dyn Write) -> io::Result<()>,
-    ) -> Option<Objection> {
-        let folder = work.task.folder.join("check");
-        let run = || {
-            disk::create_private_folder(&folder)?;
-            let mut file = BufWriter::new(disk::private_file().truncate(true).open(folder.join("patch"))?);
-            patch(&mut file).and_then(|()| file.flush())?;
-            let paths = changes.mounts.iter().flat_map(|mount| {
-                mount.changes.iter().map(|change| json!({ "path": mount.store.host_path(&change.path).to_string_lossy(), "deleted": change.new.is_none() }))
-            });
-            let manifest = &work.grant.claims.manifest;
-            let input = json!({
-                "task": work.task.name, "agent": manifest.agent, "intent": manifest.intent, "manifest": manifest,
-                "digest": changes.digest(), "changes": paths.collect::<Vec<_>>(), "read": read,
-            });
-            fs::write(folder.join("input"), input.to_string())?;
-            self.execute(&folder)
-        };
-        let outcome = run();
-        // What is left goes with the task.
-        fs::remove_dir_all(&folder).ok();
-        match outcome {
+    ) -> io::Result<Self> {
+        let submission =
+            Self { digest: changes.digest(), folder: work.task.folder.join("scratch").join(disk::random_hex()) };
+        disk::create_private_folder(&submission.folder)?;
+        let mut file = BufWriter::new(disk::private_file().open(submission.folder.join("patch"))?);
+        patch(&mut file).and_then(|()| file.flush())?;
+        let paths = changes.mounts.iter().flat_map(|mount| {
+            mount.changes.iter().map(|change| json!({ "path": mount.store.host_path(&change.path).to_string_lossy(), "deleted": change.new.is_none() }))
+        });
+        let manifest = &work.grant.claims.manifest;
+        let input = json!({
+            "task": work.task.name, "agent": manifest.agent, "intent": manifest.intent, "manifest": manifest,
+            "digest": submission.digest, "changes": paths.collect::<Vec<_>>(), "read": read,
+        });
+        fs::write(submission.folder.join("input"), input.to_string()).map(|()| submission)
+    }
+}
+
+impl Check {
+    /// The digest that was checked, and what the command said of it.
+    pub fn run(&self, submission: Submission) -> (String, Option<Objection>) {
+        let objection = match self.execute(&submission.folder) {
             Ok((status, _)) if status.success() => None,
             Ok((status, said)) if status.code() == Some(REFUSE) => {
                 Some(Objection::Refuse(format!("the check command refuses it: {said}")))
             }
             Ok((status, said)) => Some(Objection::Hold(format!("the check command holds it ({status}): {said}"))),
             Err(error) => Some(Objection::Hold(format!("the check command failed: {error}"))),
-        }
+        };
+        (submission.digest.clone(), objection)
     }
 
     fn execute(&self, folder: &Path) -> io::Result<(ExitStatus, String)> {

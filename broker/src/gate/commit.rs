@@ -1,6 +1,7 @@
 //! Reviews and commits: freezes a task's changes, has them judged, and sees them into their stores.
 
 use std::collections::BTreeSet;
+use std::io::Write;
 use std::path::Path;
 
 use ed25519_dalek::SigningKey;
@@ -8,9 +9,10 @@ use leasefs_schema::{Mount, RelPath};
 use parking_lot::{Condvar, Mutex, MutexGuard};
 
 use super::change_set::{ChangeSet, Conflict};
+use super::check::Submission;
 use super::survey::Survey;
 use super::verdict::{CommitOptions, Evidence, Outcome, judge};
-use super::{Check, Selection, approval, branch, host_git, intent, receipt, task_git, write_patch};
+use super::{Binary, Check, Selection, approval, branch, host_git, intent, receipt, task_git, write_patch};
 use crate::audit::{Entry, Kind};
 use crate::database::{Database, Receipt};
 use crate::error::{Doing, Result};
@@ -25,6 +27,11 @@ pub struct Gate {
     /// The stores that a commit is writing to.
     busy_stores: Mutex<BTreeSet<String>>,
     store_freed: Condvar,
+}
+
+pub struct Gathered {
+    read: Vec<String>,
+    submission: Option<Submission>,
 }
 
 /// Keeps other commits out of some stores.
@@ -111,13 +118,40 @@ impl Gate {
         Ok(())
     }
 
+    /// The first step of a commit. `submit` is its second, and [`Gate::commit`] its last.
+    pub fn gather(&self, work: &mut Work, selection: &Selection) -> Result<Gathered> {
+        let read = receipt::paths_read(work)?;
+        if self.check.command.is_empty() {
+            return Ok(Gathered { read, submission: None });
+        }
+        let reviewed = Reviewed::of(work)?;
+        let (changes, proposal) = match selection.branch {
+            true => branch::propose(work, &reviewed.workspaces[0], selection)?,
+            false => (reviewed.freeze(&mut reviewed.lock(), selection)?, None),
+        };
+        let patch = |out: &mut dyn Write| match &proposal {
+            Some(proposal) => proposal.write_patch(out),
+            None => write_patch(&changes, Binary::AsText, out),
+        };
+        let submission = (!changes.is_empty()).then(|| Submission::write(work, &changes, &read, patch)).transpose();
+        Ok(Gathered { submission: submission.doing(|| "write the changes out for the check command".into())?, read })
+    }
+
+    /// Runs the check command. Hold no lock meanwhile: it may be slow, and a withdrawal must not wait.
+    pub fn submit(&self, Gathered { read, submission }: Gathered) -> Evidence {
+        // If there was nothing to check, any change that has come since counts as unchecked.
+        let unchecked = (!self.check.command.is_empty()).then(|| (String::new(), None));
+        Evidence { read, checked: submission.map(|submission| self.check.run(submission)).or(unchecked) }
+    }
+
     pub fn commit(
         &self,
         work: &mut Work,
         selection: &Selection,
         options: &CommitOptions,
+        evidence: Evidence,
     ) -> Result<(Outcome, ChangeSet)> {
-        let (outcome, changes) = self.try_commit(work, selection, options)?;
+        let (outcome, changes) = self.try_commit(work, selection, options, evidence)?;
         match &outcome {
             Outcome::Committed(receipt) => {
                 record_landing(work, receipt);
@@ -139,17 +173,12 @@ impl Gate {
         work: &mut Work,
         selection: &Selection,
         options: &CommitOptions,
+        evidence: Evidence,
     ) -> Result<(Outcome, ChangeSet)> {
         let reviewed = Reviewed::of(work)?;
-        let read = receipt::paths_read(work)?;
-        let has_check = !self.check.command.is_empty();
+        let _turn = self.take_turn(&reviewed.mounts);
         if selection.branch {
             let (mut changes, proposal) = branch::propose(work, &reviewed.workspaces[0], selection)?;
-            let check = |proposal: &branch::Proposal| {
-                (changes.digest(), self.check.run(work, &changes, &read, |out| proposal.write_patch(out)))
-            };
-            let evidence = Evidence { checked: proposal.as_ref().filter(|_| has_check).map(check), read };
-            let _turn = self.take_turn(&reviewed.mounts);
             let outcome = match (judge(work, &self.key, &self.database, &changes, options, evidence)?, proposal) {
                 (Err(outcome), _) => outcome,
                 (Ok(_), None) => Outcome::NothingToCommit,
@@ -164,15 +193,6 @@ impl Gate {
             return Ok((outcome, changes));
         }
 
-        // The check command may be slow, so it gets a copy while the task and other commits go on.
-        let copy = has_check.then(|| reviewed.freeze(&mut reviewed.lock(), selection)).transpose()?;
-        let check = |copy: ChangeSet| {
-            let objection =
-                (!copy.is_empty()).then(|| self.check.run(work, &copy, &read, |out| write_patch(&copy, false, out)));
-            (copy.digest(), objection.flatten())
-        };
-        let evidence = Evidence { checked: copy.map(check), read };
-        let _turn = self.take_turn(&reviewed.mounts);
         let mut workspaces = reviewed.lock();
         let mut changes = reviewed.freeze(&mut workspaces, selection)?;
         let outcome = match judge(work, &self.key, &self.database, &changes, options, evidence)? {

@@ -23,7 +23,7 @@ mod verdict;
 pub use change_set::{Change, ChangeSet, FOLDER_MODE, MountChanges};
 pub use check::Check;
 pub use commit::{Gate, review};
-pub use patch::{count_lines, write_patch};
+pub use patch::{Binary, count_lines, write_patch};
 pub use selection::Selection;
 pub use survey::all_but_by_products;
 pub use task_git::unlanded;

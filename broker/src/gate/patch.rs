@@ -19,6 +19,15 @@ const MAX_TEXT_BYTES: u64 = 32 << 20;
 const DIFF_TIME: Duration = Duration::from_secs(2);
 const CONTEXT_LINES: usize = 3;
 
+/// What a patch has for a binary file.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Binary {
+    Encoded,
+    Omitted,
+    /// Its new bytes as added lines, for a scanner that one NUL byte must not blind.
+    AsText,
+}
+
 /// One file's old and new side, either of which may be absent. Neither is a folder.
 struct FilePatch<'a> {
     mount: &'a MountChanges,
@@ -47,7 +56,7 @@ impl<'a> FilePatch<'a> {
         Ok(Some([old?, new?]).filter(|texts| texts.iter().all(|text| is_text(text))))
     }
 
-    fn write(&self, hash: gix_hash::Kind, omit_binary: bool, out: &mut dyn Write) -> io::Result<()> {
+    fn write(&self, hash: gix_hash::Kind, binary: Binary, out: &mut dyn Write) -> io::Result<()> {
         let mount = if self.mount.label.is_empty() { String::new() } else { format!("{}:", self.mount.label) };
         let [a, b] = ["a/", "b/"]
             .map(|prefix| quote_path_ascii(&[prefix.as_bytes(), mount.as_bytes(), self.path.as_bytes()].concat()));
@@ -67,7 +76,7 @@ impl<'a> FilePatch<'a> {
         let [old_name, new_name] =
             [(self.sides[0], a), (self.sides[1], b)].map(|(side, name)| side.map_or("/dev/null".into(), |_| name));
         let texts = self.texts()?;
-        if texts.is_none() && omit_binary {
+        if texts.is_none() && binary == Binary::Omitted {
             return writeln!(out, "Binary files {old_name} and {new_name} differ");
         }
         // Git checks a binary patch against the whole ids; for text they are a hint.
@@ -81,6 +90,11 @@ impl<'a> FilePatch<'a> {
                 let end = |name: &str| if name == "/dev/null" { "" } else { tab };
                 writeln!(out, "--- {old_name}{}\n+++ {new_name}{}", end(&old_name), end(&new_name))?;
                 write_hunks(&old, &new, out)
+            }
+            None if binary == Binary::AsText => {
+                write!(out, "--- {old_name}\n+++ {new_name}\n@@ binary @@\n+")?;
+                self.sides[1].map_or(Ok(()), |new| self.mount.stream(self.path, new, &mut AddedLines(out)))?;
+                writeln!(out)
             }
             None => {
                 writeln!(out, "GIT binary patch")?;
@@ -97,7 +111,7 @@ impl<'a> FilePatch<'a> {
     }
 }
 
-pub fn write_patch(changes: &ChangeSet, omit_binary: bool, out: &mut dyn Write) -> io::Result<()> {
+pub fn write_patch(changes: &ChangeSet, binary: Binary, out: &mut dyn Write) -> io::Result<()> {
     for mount in &changes.mounts {
         let hash =
             Repository::enclosing(mount.store.path()).map_or(gix_hash::Kind::Sha1, |repository| repository.hash_kind());
@@ -105,7 +119,7 @@ pub fn write_patch(changes: &ChangeSet, omit_binary: bool, out: &mut dyn Write) 
             .changes
             .iter()
             .flat_map(|change| FilePatch::of(mount, change))
-            .try_for_each(|patch| patch.write(hash, omit_binary, out))?;
+            .try_for_each(|patch| patch.write(hash, binary, out))?;
     }
     Ok(())
 }
@@ -163,6 +177,20 @@ fn write_hunks(old: &[u8], new: &[u8], out: &mut dyn Write) -> io::Result<()> {
         }
     }
     Ok(())
+}
+
+struct AddedLines<'a>(&'a mut dyn Write);
+
+impl Write for AddedLines<'_> {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.0
+            .write_all(&bytes.split(|&byte| byte == b'\n').collect::<Vec<_>>().join(&b"\n+"[..]))
+            .map(|()| bytes.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
 }
 
 /// Git's encoding of binary data: up to 52 bytes a line, after a letter that gives their number.

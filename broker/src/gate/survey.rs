@@ -59,7 +59,7 @@ pub fn all_but_by_products(workspace: &mut Workspace) -> FsResult<Vec<RelPath>> 
 pub struct Survey<'a> {
     workspace: &'a mut Workspace,
     folders: FxHashMap<RelPath, Rc<Facts>>,
-    /// Nodes with a name that is left out, and nodes that were moved away from an ignored path.
+    /// Nodes with a name that is left out, and nodes that were moved or linked from an ignored or hidden path.
     stranded: FxHashSet<Ino>,
     surfaced: FxHashSet<Ino>,
 }
@@ -136,7 +136,6 @@ impl<'a> Survey<'a> {
         } else if let Some(from) = facts.scratch_from.take() {
             Some((from, LeftOutBecause::Scratch))
         } else if let Some(from) = facts.ignored_from.take().filter(|from| facts.untracked && !is_named(from)) {
-            self.surfaced.extend(moved_from(&self.workspace.overlay, path).map(|(ino, _)| ino));
             Some((from, LeftOutBecause::Ignored))
         } else {
             facts.on_host = self.look_on_host(&above, path, &facts.place)?;
@@ -145,6 +144,9 @@ impl<'a> Survey<'a> {
         };
         if let Some((from, reason)) = left_out {
             self.stranded.extend(ino);
+            if matches!(reason, LeftOutBecause::Ignored | LeftOutBecause::Hidden) {
+                self.surfaced.extend(self.workspace.overlay.base(path).and_then(|base| base.copy));
+            }
             // Of a git folder, only its coming or going is worth a line.
             if reason != LeftOutBecause::Git
                 || !(above.place.is_git() || above.scratch_from.is_some() || above.untracked)

@@ -160,7 +160,7 @@ impl Verified {
 
     /// Each commit's message and patch.
     pub fn write_patch(&self, out: &mut dyn io::Write) -> io::Result<()> {
-        let args = ["log", "--stdin", "--patch", "-m", "--binary", "--no-renames"];
+        let args = ["log", "--stdin", "--patch", "-m", "--text", "--no-renames"];
         self.scratch.git.run(&args, file_of(&self.revisions)?, |patch| io::copy(patch, out).map(drop))
     }
 

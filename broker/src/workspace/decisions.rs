@@ -74,13 +74,13 @@ impl Workspace {
     /// The path of a file whose content came from under an `ask` rule.
     pub(super) fn asked_path(&self, ino: Ino) -> FsResult<Option<RelPath>> {
         let (node, policy) = (self.reach(ino)?, self.source.policy());
-        if !policy.has_asks() || node.kind() != store::Kind::File {
+        if !policy.has_asks() || node.kind() != store::Kind::File || node.tie == (Tie::Own { store_mode: None }) {
             return Ok(None);
         }
         let named = node.links.iter().map(|(folder, name)| Ok(self.overlay.path(*folder)?.join(name)?));
         let mut paths = named.collect::<FsResult<Vec<_>>>()?;
         paths.retain(|path| self.on_node(path, node, Operation::Modify) != Operation::UseOwn);
-        if node.links.is_empty() && node.tie != (Tie::Own { store_mode: None }) {
+        if node.links.is_empty() {
             // Without a path it cannot be judged, so only a file that was approved stays readable.
             paths.push(self.former_paths.get(&ino).ok_or(Errno::STALE)?.clone());
         }

@@ -44,11 +44,19 @@ impl Workspace {
         let restricts_reading = self.source.policy().restricts_reading();
         let changes =
             if restricts_reading { self.overlay.journaled_under(ROOT, &RelPath::root())? } else { Vec::new() };
+        let policy = self.source.policy().clone();
+        // A file that was moved or linked away from a path that is hidden now is hidden with it.
+        let is_hidden = |path: &&RelPath| restricts_reading && policy.place(path).decide(Operation::UseOwn).is_err();
+        let copies = self.overlay.bases().filter(is_hidden).filter_map(|path| self.overlay.base(path)?.copy);
+        let tainted: FxHashSet<Ino> =
+            copies.filter(|&ino| self.overlay.node(ino).is_ok_and(|node| !node.is_folder())).collect();
+        self.barred.extend(&tainted);
         let mut reachable = FxHashSet::default();
         for (path, ino) in changes {
             let node = self.overlay.node(ino)?;
             let folder = path.parent().and_then(|above| self.overlay.find(&above)).map_or(ROOT, |(folder, _)| folder);
             if self.barred.contains(&folder)
+                || tainted.contains(&ino)
                 || self
                     .source
                     .policy()
