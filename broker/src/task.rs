@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use leasefs_schema::{Claims, Mount, RelPath, TaskName};
+use leasefs_schema::{Claims, Mount, Operation, Policy, RelPath, TaskName};
 use parking_lot::{Mutex, MutexGuard};
 
 use crate::asks::Asks;
@@ -226,7 +226,16 @@ impl Work<'_> {
         Ok(workspace)
     }
 
-    /// Brings in what running processes wrote through mappings, and has stale caches dropped.
+    /// Brings in what running processes wrote through mappings.
+    pub fn collect_mapped_writes(&self) -> Result<()> {
+        let reviewed = self.grant.claims.manifest.mounts.iter().filter(|mount| !mount.is_implicit());
+        for (workspace, _) in reviewed.filter_map(|mount| self.loaded.workspaces.get(&mount.name)) {
+            workspace.lock().call_for_mapped_writes(|_, _| true);
+        }
+        self.flush()
+    }
+
+    /// Waits until the kernels have dropped what is stale.
     pub fn flush(&self) -> Result<()> {
         let deadline = Instant::now() + KERNEL_TIME;
         let is_reviewed = |name: &str| {
@@ -262,16 +271,21 @@ impl Work<'_> {
 
     /// Changes the rules of the present grant, under running mounts too.
     pub fn amend_grant(&mut self, grant: Grant) -> Result<()> {
-        // Mapped writes that were made under the old rules should still arrive.
-        self.flush().ok();
         let earlier = std::mem::replace(&mut self.grant, Arc::new(grant));
         *self.task.grant.lock() = self.grant.clone();
         let mounts = self.grant.claims.manifest.mounts.iter().zip(&earlier.claims.manifest.mounts);
         let applied = mounts.filter(|(new, old)| new != old).try_for_each(|(mount, _)| {
-            let loaded = self.loaded.workspaces.get(&mount.name);
-            loaded
-                .map_or(Ok(()), |(workspace, _)| workspace.lock().set_rules(mount))
-                .doing(|| format!("change the rules for {}", mount.store))
+            let Some((workspace, _)) = self.loaded.workspaces.get(&mount.name) else { return Ok(()) };
+            let changing = || format!("change the rules for {}", mount.store);
+            // Mapped writes that were made under the old rules should still arrive.
+            let policy = Policy::new(mount).doing(changing)?;
+            let is_hidden = |path: RelPath| policy.place(&path).decide(Operation::UseOwn).is_err();
+            workspace.lock().call_for_mapped_writes(|workspace, ino| {
+                workspace.overlay.node(ino).is_ok_and(|node| node.is_own())
+                    || workspace.overlay.path(ino).is_ok_and(is_hidden)
+            });
+            self.flush().ok();
+            workspace.lock().set_rules(mount).doing(changing)
         });
         if applied.is_err() {
             Task::end_sessions(&[self.task], |name| {

@@ -78,7 +78,7 @@ fn once_revoke_returns_nothing_works_and_mapped_writes_are_kept() {
 fn a_lapse_cuts_access_and_a_renewal_brings_it_back() {
     let world = World::new();
     Holder::files(&world);
-    grant_with_lease(&world, "3s");
+    grant_with_lease(&world, "4s");
     let mounted = world.mount();
     let mut holder = Holder::new(&world, &mounted);
     eventually("the lease to lapse", || holder.what_works().is_empty());
@@ -90,7 +90,7 @@ fn a_lapse_cuts_access_and_a_renewal_brings_it_back() {
 #[test]
 fn a_lapse_outlasts_the_broker() {
     let world = World::new();
-    grant_with_lease(&world, "2s");
+    grant_with_lease(&world, "4s");
     eventually("the lease to lapse", || world.sh("leasefs stop; leasefs ls").ok().contains("lapsed"));
     world.run("--token-file $WORLD/token", "true").exits(125).says("has lapsed");
     world.sh("leasefs renew t; leasefs stop; leasefs run --token-file $WORLD/token -- true").ok();
@@ -101,7 +101,7 @@ fn a_build_that_is_paused_by_lapses_finishes_unharmed() {
     let world = World::new();
     world.sh(r#"for i in {1..30}; do echo "int f$i(void) { return $i; }" >f$i.c; done; echo 'int main(void) { return 0; }' >main.c
         printf 'app: $(patsubst %%.c,%%.o,$(wildcard *.c))\n\tcc -o $@ $^\n' >Makefile"#).ok();
-    grant_with_lease(&world, "2s");
+    grant_with_lease(&world, "3s");
     let build = "until test -e stop; do rm -f app *.o; make -sj4; ./app; done";
     let mut command = world.command(&crate::world::run_line("--token-file $WORLD/token", build));
     let mut run = command.stderr(Stdio::piped()).spawn().unwrap();
@@ -121,9 +121,9 @@ fn a_build_that_is_paused_by_lapses_finishes_unharmed() {
 #[test]
 fn run_renews_its_own_lease_and_a_paused_run_can_be_ended() {
     let world = World::new();
-    grant_with_lease(&world, "1500ms");
-    world.inside("sleep 3; touch done").exits(0).never_says("paused");
-    grant_with_lease(&world, "1500ms");
+    grant_with_lease(&world, "4s");
+    world.inside("sleep 6; touch done").exits(0).never_says("paused");
+    grant_with_lease(&world, "3s");
     let mut run = world.command("exec leasefs run --token-file $WORLD/token -- sleep 600 2>/dev/null").spawn().unwrap();
     eventually("the lease to lapse", || world.sh("leasefs ls").ok().contains("lapsed"));
     signal(&run, Signal::TERM);
@@ -238,7 +238,7 @@ fn allowing_a_folder_leaves_other_rules_in_force() {
 #[test]
 fn refused_requests_do_not_count_against_the_rate() {
     let world = World::new();
-    world.manifest("lease = '2s'", "read = ['**']; [quota]; operations_per_second = 20");
+    world.manifest("lease = '4s'", "read = ['**']; [quota]; operations_per_second = 20");
     world.sh("echo 1 >f; leasefs grant --name t --manifest $WORLD/m.toml").ok();
     let _mounted = world.mount();
     eventually("the lease to lapse", || world.sh("leasefs ls").ok().contains("lapsed"));

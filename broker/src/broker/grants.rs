@@ -150,7 +150,7 @@ impl Broker {
                     givers[0].store
                 )));
             }
-            giver.flush()?;
+            giver.collect_mapped_writes()?;
             for mount in &heirs {
                 let is_twin =
                     |other: &&Mount| other.name == mount.name && (mount.is_implicit() || other.store == mount.store);

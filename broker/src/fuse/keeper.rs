@@ -107,10 +107,7 @@ impl Keeper<'_> {
                 break;
             }
             self.follow_host();
-            self.session.answer_flushes(|| {
-                self.update(|_| ());
-                self.drop_cached(Workspace::maybe_mapped);
-            });
+            self.session.answer_flushes(|| self.update(|_| ()));
         }
         if let Err(ended) = self.session.lease.check() {
             self.session.tell_client(Event::Ended(ended.explain(task)));

@@ -120,7 +120,7 @@ impl Session {
         finished
     }
 
-    /// Brings in the writes that processes made through mappings. False if that took too long.
+    /// Waits until the kernel has dropped what is marked stale. False if that took too long.
     pub fn flush(&self, deadline: Instant) -> bool {
         let ticket = {
             let mut progress = self.progress.lock();

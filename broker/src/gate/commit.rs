@@ -47,7 +47,7 @@ impl Reviewed {
     fn of(work: &mut Work) -> Result<Self> {
         let mounts: Vec<Mount> = work.mounts().into_iter().filter(|mount| !mount.is_implicit()).collect();
         let workspaces = mounts.iter().map(|mount| work.workspace(mount)).collect::<Result<_>>()?;
-        work.flush()?;
+        work.collect_mapped_writes()?;
         Ok(Self { mounts, workspaces })
     }
 

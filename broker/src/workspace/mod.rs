@@ -149,6 +149,14 @@ impl Workspace {
         self.overlay.nodes().filter(|(_, node)| is_cached(node)).map(|(ino, _)| ino).collect()
     }
 
+    /// Has the next flush bring in the mapped writes to the files that `select` picks. That also
+    /// drops their cached pages.
+    pub fn call_for_mapped_writes(&mut self, select: impl Fn(&Self, Ino) -> bool) {
+        let mut files = if self.inbox.is_some() { self.maybe_mapped() } else { Vec::new() };
+        files.retain(|&ino| select(self, ino));
+        self.stale.extend(files.into_iter().map(Stale::Node));
+    }
+
     /// Whether quota may be about to come free. An unlinked file is charged until the kernel says
     /// that nobody has it open, and that word can arrive after the caller's next request.
     pub fn may_be_freeing(&self) -> bool {
