@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use leasefs_schema::{Claims, Mount, Operation, Policy, RelPath, TaskName};
+use leasefs_schema::{Claims, Mount, Policy, RelPath, TaskName};
 use parking_lot::{Mutex, MutexGuard};
 
 use crate::asks::Asks;
@@ -279,7 +279,7 @@ impl Work<'_> {
             let changing = || format!("change the rules for {}", mount.store);
             // Mapped writes that were made under the old rules should still arrive.
             let policy = Policy::new(mount).doing(changing)?;
-            let is_hidden = |path: RelPath| policy.place(&path).decide(Operation::UseOwn).is_err();
+            let is_hidden = |path: RelPath| policy.place(&path).is_hidden();
             workspace.lock().call_for_mapped_writes(|workspace, ino| {
                 workspace.overlay.node(ino).is_ok_and(|node| node.is_own())
                     || workspace.overlay.path(ino).is_ok_and(is_hidden)

@@ -1,7 +1,10 @@
 //! Names and paths that were checked where they entered.
 
 use std::borrow::Borrow;
+use std::ffi::OsStr;
 use std::fmt;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
 use std::str::FromStr;
 use std::sync::Arc;
 
@@ -106,6 +109,11 @@ impl RelPath {
             return Err(PathError::TooLong);
         }
         Ok(Self([&self.0, separator, below].concat().into()))
+    }
+
+    /// This path as the host names it, in the store at `root`.
+    pub fn under(&self, root: impl AsRef<Path>) -> PathBuf {
+        root.as_ref().join(OsStr::from_bytes(&self.0))
     }
 
     pub fn components(&self) -> impl DoubleEndedIterator<Item = &[u8]> {

@@ -270,10 +270,7 @@ impl Policy {
 
 impl Place {
     pub fn decide(&self, operation: Operation) -> Result<Allowed, Refusal> {
-        if self.restricted_by(HIDE)
-            || (self.exact.covered | self.folded.covered) & WITHDRAWN != 0
-            || self.classes & builtin::STAGING != 0
-        {
+        if self.is_hidden() {
             return Err(Refusal::Hidden);
         }
         let may = |list| self.in_private_git || self.granted_by(list | ANY_CHANGE);
@@ -330,6 +327,13 @@ impl Place {
         } else {
             Secrecy::Public
         }
+    }
+
+    /// Whether every operation is refused here, even on what the task made itself.
+    pub fn is_hidden(&self) -> bool {
+        self.restricted_by(HIDE)
+            || (self.exact.covered | self.folded.covered) & WITHDRAWN != 0
+            || self.classes & builtin::STAGING != 0
     }
 
     /// Whether the path is a git folder or lies in one.

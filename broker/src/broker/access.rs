@@ -1,12 +1,10 @@
 //! Changing the access of a task that has been granted, also while it runs.
 
-use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
-use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use leasefs_schema::text::quote_path;
-use leasefs_schema::{Amendment, Mount, RelPath, TaskName, Token};
+use leasefs_schema::{Amendment, TaskName, Token};
 
 use super::Broker;
 use crate::asks::Answer;
@@ -22,10 +20,6 @@ pub enum Target {
     Agent(String),
     Workflow(String),
     All,
-}
-
-fn host_path(mount: &Mount, path: &RelPath) -> PathBuf {
-    Path::new(&mount.store).join(OsStr::from_bytes(path.as_bytes()))
 }
 
 impl Broker {
@@ -61,7 +55,7 @@ impl Broker {
             for (mount, paths) in mounts.iter_mut().zip(selected) {
                 for path in paths {
                     mount.amend(amendment, &path).map_err(Error::Invalid)?;
-                    amended.push(host_path(mount, &path));
+                    amended.push(path.under(&mount.store));
                 }
             }
             let (kind, action) = match amendment {
@@ -102,7 +96,7 @@ impl Broker {
             grant.claims.manifest.mounts.iter().filter(|mount| !mount.is_implicit()).cloned().collect();
         let selected = mounts.iter().zip(paths.resolve(&mounts)?);
         let files: Vec<_> =
-            selected.flat_map(|(mount, paths)| paths.into_iter().map(|path| host_path(mount, &path))).collect();
+            selected.flat_map(|(mount, paths)| paths.into_iter().map(|path| path.under(&mount.store))).collect();
         if let Some(file) = files.iter().find(|file| waiting.iter().all(|ask| ask.path != **file)) {
             let file = quote_path(file.as_os_str().as_bytes());
             return Err(Error::Precondition(format!(

@@ -1,9 +1,7 @@
 //! What every request goes through: the lease, the workspace's lock, and the answer.
 
 use std::borrow::Borrow;
-use std::ffi::OsStr;
 use std::os::fd::OwnedFd;
-use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 use std::sync::atomic::{AtomicU32, AtomicUsize, Ordering};
 use std::sync::{Arc, OnceLock};
@@ -144,7 +142,7 @@ impl Dispatcher {
     ) {
         let Asking { task, asks, store, timeout } = &self.asking;
         let (waiter, deadline) = ((store.clone(), request.request_id().0), Instant::now() + *timeout);
-        let host_path = store.join(OsStr::from_bytes(path.as_bytes()));
+        let host_path = path.under(store);
         let shown = quote_path(host_path.as_os_str().as_encoded_bytes());
         if !asks.add(waiter.clone(), Ask { path: host_path, pid: request.pid(), asked_ms: crate::time::now_ms() }) {
             return reply.fail(&leasefs_schema::Refusal::Unapproved.into());

@@ -6,7 +6,7 @@
 use std::collections::BTreeMap;
 use std::io;
 
-use leasefs_schema::{Hold, Operation, RelPath};
+use leasefs_schema::{Hold, RelPath};
 
 use super::Selection;
 use super::change_set::{Bytes, Change, ChangeSet, MountChanges, SYMLINK_MODE, Side};
@@ -129,9 +129,7 @@ pub fn propose(
 /// Checking such a path out would overwrite something that the task may not touch.
 fn is_out_of_reach(workspace: &mut Workspace, path: &RelPath) -> FsResult<bool> {
     let place = workspace.source.policy().place(path);
-    Ok(place.is_git()
-        || place.decide(Operation::UseOwn).is_err()
-        || workspace.source.find(path, &place)? == Found::Hidden)
+    Ok(place.is_git() || place.is_hidden() || workspace.source.find(path, &place)? == Found::Hidden)
 }
 
 fn change_of(commits: &Verified, touched: Touched) -> io::Result<Change> {

@@ -2,7 +2,7 @@
 
 use std::io;
 
-use leasefs_schema::{Hold, Name, Operation, RelPath, Secrecy};
+use leasefs_schema::{Hold, Name, RelPath, Secrecy};
 
 use crate::overlay::Body;
 use crate::source::Found;
@@ -35,7 +35,7 @@ pub fn judge_symlink(workspace: &mut Workspace, path: &RelPath, target: &[u8]) -
             let next = if index < climbs { at.parent() } else { Name::new(name).and_then(|name| at.join(&name)).ok() };
             let Some(next) = next else { return Ok(Some(Hold::LinkLeavesTree)) };
             let place = workspace.source.policy().place(&next);
-            if place.is_git() || place.decide(Operation::UseOwn).is_err() {
+            if place.is_git() || place.is_hidden() {
                 return Ok(Some(Hold::LinkToHidden));
             }
             match workspace.source.find(&next, &place)? {

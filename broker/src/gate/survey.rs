@@ -139,7 +139,7 @@ impl<'a> Survey<'a> {
             Some((from, LeftOutBecause::Ignored))
         } else {
             facts.on_host = self.look_on_host(&above, path, &facts.place)?;
-            let is_hidden = facts.on_host == Found::Hidden || facts.place.decide(Operation::UseOwn).is_err();
+            let is_hidden = facts.on_host == Found::Hidden || facts.place.is_hidden();
             is_hidden.then(|| (path.clone(), LeftOutBecause::Hidden))
         };
         if let Some((from, reason)) = left_out {

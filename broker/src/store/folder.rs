@@ -1,11 +1,9 @@
 //! A folder on the host. Every access is relative to its root descriptor and follows no symlink,
 //! so a folder swapped for a link leads nowhere.
 
-use std::ffi::OsStr;
 use std::fs::File;
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
-use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
@@ -56,7 +54,7 @@ impl Folder {
 
     /// For messages, and for programs that need a path.
     pub fn host_path(&self, path: &RelPath) -> PathBuf {
-        self.path.join(OsStr::from_bytes(path.as_bytes()))
+        path.under(&self.path)
     }
 
     pub(super) fn open_beneath(&self, path: &RelPath, flags: OFlags, mode: Mode) -> rustix::io::Result<OwnedFd> {

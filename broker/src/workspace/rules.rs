@@ -46,7 +46,7 @@ impl Workspace {
             if restricts_reading { self.overlay.journaled_under(ROOT, &RelPath::root())? } else { Vec::new() };
         let policy = self.source.policy().clone();
         // A file that was moved or linked away from a path that is hidden now is hidden with it.
-        let is_hidden = |path: &&RelPath| restricts_reading && policy.place(path).decide(Operation::UseOwn).is_err();
+        let is_hidden = |path: &&RelPath| restricts_reading && policy.place(path).is_hidden();
         let copies = self.overlay.bases().filter(is_hidden).filter_map(|path| self.overlay.base(path)?.copy);
         let tainted: FxHashSet<Ino> =
             copies.filter(|&ino| self.overlay.node(ino).is_ok_and(|node| !node.is_folder())).collect();
