@@ -14,10 +14,12 @@ use leasefs_schema::Token;
 use prost::Message;
 use rustix::fs::FileType;
 
+use crate::audit::{Entry, Kind};
 use crate::broker::Broker;
 use crate::error::{Doing, Error, Result};
 use crate::fuse::{self, Asking, Session};
 use crate::task::{SharedWorkspace, Task};
+use crate::time::format_ms;
 
 const CLIENT_TIME: Duration = Duration::from_secs(10);
 const FUSE_DEVICE: (u32, u32) = (10, 229);
@@ -66,15 +68,15 @@ pub fn serve_client(broker: &Broker, client: &UnixStream) -> io::Result<()> {
 }
 
 fn admit(broker: &Broker, client: &UnixStream, request: &AttachRequest) -> Result<Attached> {
-    let token = Token::new(&request.token);
-    let name = broker.authorize(&token)?.name.clone();
-    broker.with_work(&name, |work| {
+    let access = broker.authorize(&Token::new(&request.token), &Default::default())?;
+    let (task, name) = (access.task.clone(), &access.task.name);
+    broker.load_relatives(&task)?;
+    broker.with_work(name, |work| {
         // Asked again, since the grant may have changed while this waited for its turn.
-        let task = broker.authorize(&token)?;
+        access.check()?;
         let mounts = work.mounts();
         let Some(mount) = mounts.iter().find(|mount| request.mount.is_empty() || mount.name == request.mount) else {
-            let names: Vec<_> =
-                mounts.iter().filter(|mount| !mount.is_implicit()).map(|mount| mount.name.as_str()).collect();
+            let names: Vec<_> = work.grant.claims.manifest.authored_mounts().map(|mount| mount.name.as_str()).collect();
             return Err(Error::Invalid(format!(
                 "task {name} has no mount {:?}; it has {}",
                 request.mount,
@@ -83,9 +85,13 @@ fn admit(broker: &Broker, client: &UnixStream, request: &AttachRequest) -> Resul
         };
         let session = client
             .try_clone()
-            .and_then(|client| Session::new(client, task.lease.clone()))
+            .and_then(|client| Session::new(client, access.lease.clone()))
             .doing(|| "start a session".into())?;
-        let workspace = work.attach(mount, &session, (request.uid, request.gid))?;
+        if access.is_call() && !mount.is_implicit() {
+            let until = format!("until {}", format_ms(access.lease.terms().expiry.wall_ms()));
+            work.record(Entry::new(Kind::Grant, "call").at(mount.store.as_ref(), None).with_detail(until))?;
+        }
+        let workspace = work.attach(mount, &access.calls, &session, (request.uid, request.gid))?;
         Ok(Attached { task, session, workspace, store: mount.store.clone() })
     })
 }

@@ -1,10 +1,12 @@
 //! The broker's two kinds of failure, and the one place where each becomes a code.
 
+use std::collections::HashMap;
 use std::io;
 
-use leasefs_schema::{ManifestError, PathError, Refusal, TaskName, TokenError};
+use leasefs_schema::{DelegationError, ManifestError, PathError, Refusal, TaskName, TokenError};
 use rustix::io::Errno;
 use tonic::{Code, Status};
+use tonic_types::{ErrorDetails, StatusExt};
 
 /// Why a file operation failed.
 #[derive(Debug, thiserror::Error)]
@@ -54,6 +56,8 @@ impl FsError {
 pub enum Error {
     #[error("there is no task named {0}\n`leasefs ls` lists the tasks.")]
     NoTask(TaskName),
+    #[error("{0}")]
+    NotFound(String),
     #[error(transparent)]
     Manifest(#[from] ManifestError),
     #[error("{0}\nGet a new token with `leasefs grant`.")]
@@ -66,6 +70,11 @@ pub enum Error {
     Precondition(String),
     #[error("{0}")]
     Denied(String),
+    #[error("an orchestrator cannot {0}\nA person can, through the control socket.")]
+    NeedsPerson(&'static str),
+    /// It met another request, and may be tried again from its start.
+    #[error("{0}")]
+    Aborted(String),
     #[error("cannot {action}: {cause}")]
     Failed { action: String, cause: Box<dyn std::error::Error + Send + Sync> },
     #[error("the task database failed: {0}")]
@@ -73,6 +82,16 @@ pub enum Error {
 }
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+impl From<DelegationError> for Error {
+    fn from(error: DelegationError) -> Self {
+        match error {
+            DelegationError::Token(error) => error.into(),
+            DelegationError::Manifest(error) => error.into(),
+            DelegationError::Name(_) => Self::Invalid(error.to_string()),
+        }
+    }
+}
 
 /// Says what was being done when a lower layer failed.
 pub trait Doing<T> {
@@ -87,17 +106,30 @@ impl<T, E: std::error::Error + Send + Sync + 'static> Doing<T> for Result<T, E> 
 
 impl From<Error> for Status {
     fn from(error: Error) -> Self {
-        let code = match &error {
-            Error::NoTask(_) => Code::NotFound,
-            Error::Manifest(_) | Error::Invalid(_) => Code::InvalidArgument,
-            Error::Token(_) => Code::Unauthenticated,
-            Error::Precondition(_) => Code::FailedPrecondition,
-            Error::Denied(_) => Code::PermissionDenied,
+        let (code, reason) = match &error {
+            Error::NoTask(_) => (Code::NotFound, "NO_SUCH_TASK"),
+            Error::NotFound(_) => (Code::NotFound, "NOT_FOUND"),
+            Error::Manifest(_) => (Code::InvalidArgument, "BAD_MANIFEST"),
+            Error::Invalid(_) => (Code::InvalidArgument, "BAD_REQUEST"),
+            Error::Token(_) => (Code::Unauthenticated, "BAD_TOKEN"),
+            Error::Precondition(_) => (Code::FailedPrecondition, "WRONG_STATE"),
+            Error::Denied(_) => (Code::PermissionDenied, "DENIED"),
+            Error::NeedsPerson(_) => (Code::PermissionDenied, "NEEDS_PERSON"),
+            Error::Aborted(_) => (Code::Aborted, "TRY_AGAIN"),
             Error::Failed { .. } | Error::Database(_) => {
                 tracing::warn!(%error, "a request failed");
-                Code::Internal
+                (Code::Internal, "HOST_FAILED")
             }
         };
-        Status::new(code, error.to_string())
+        let message = error.to_string();
+        let (cause, advice) = message.split_once('\n').unwrap_or((&message, ""));
+        let mut facts = vec![("cause", cause.to_owned()), ("advice", advice.to_owned())];
+        match &error {
+            Error::NoTask(task) => facts.push(("task", task.to_string())),
+            Error::Manifest(error) => facts.extend(error.line().map(|line| ("line", line.to_string()))),
+            _ => {}
+        }
+        let facts: HashMap<_, _> = facts.into_iter().map(|(key, value)| (key.to_owned(), value)).collect();
+        Status::with_error_details(code, &message, ErrorDetails::with_error_info(reason, "leasefs", facts))
     }
 }

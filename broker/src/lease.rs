@@ -3,7 +3,7 @@
 //! A deadline is kept on two clocks, and has passed when it has on either: the wall clock, which
 //! lasts through a reboot, and the time since boot, which counts suspend and cannot be set back.
 
-use std::sync::LazyLock;
+use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
 use leasefs_schema::{Manifest, TaskName};
@@ -16,6 +16,9 @@ use crate::time::{format_ms, now_ms};
 /// How far the wall clock may step back, as when it is first synchronised, without voiding what was
 /// granted before a reboot.
 const CLOCK_SLACK_MS: u64 = 60_000;
+
+/// How long a sandbox gets to stop its processes before a freeze refuses them.
+pub const FREEZING_TIME: Duration = Duration::from_millis(100);
 
 static BOOT_ID: LazyLock<u64> = LazyLock::new(|| {
     let id =
@@ -52,8 +55,14 @@ impl Deadline {
         Self { from, length_ms: length.as_millis() as u64 }
     }
 
-    pub fn start_ms(&self) -> u64 {
-        self.from.wall_ms
+    /// Ends at this time of the wall clock, if that is sooner. It keeps its start, so a clock that
+    /// was set back since then gains nothing.
+    pub fn at_most(self, wall_ms: u64) -> Self {
+        Self { length_ms: self.length_ms.min(wall_ms.saturating_sub(self.from.wall_ms)), ..self }
+    }
+
+    pub fn has_passed(&self) -> bool {
+        self.left_at(Moment::now()).is_zero()
     }
 
     pub fn wall_ms(&self) -> u64 {
@@ -71,18 +80,25 @@ impl Deadline {
     }
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Ended {
     Lapsed,
+    Frozen,
     Expired { at_ms: u64 },
     Revoked,
 }
 
 impl Ended {
+    /// Whether mounts and processes wait for access to come back.
+    pub fn is_pause(self) -> bool {
+        matches!(self, Self::Lapsed | Self::Frozen)
+    }
+
     /// What happened and what to do, for a person.
     pub fn explain(self, task: &TaskName) -> String {
         match self {
             Self::Lapsed => format!("the lease of task {task} has lapsed\n`leasefs renew {task}` resumes it."),
+            Self::Frozen => format!("task {task} is frozen\n`leasefs thaw {task}` resumes it."),
             Self::Expired { at_ms } => format!(
                 "the token for task {task} expired at {}\n\
                  Its work is kept. `leasefs run --name {task}` or `leasefs grant --name {task}` goes on with it.",
@@ -100,14 +116,29 @@ impl Ended {
 pub struct Terms {
     pub expiry: Deadline,
     pub lapse: Option<Deadline>,
+    #[serde(default)]
+    pub freeze: Option<Deadline>,
 }
 
 impl Terms {
+    pub fn renew(&mut self) {
+        self.lapse.iter_mut().for_each(|lapse| lapse.from = Moment::now());
+    }
+
+    pub fn expire(&mut self) {
+        self.expiry = self.expiry.at_most(now_ms());
+    }
+
+    pub fn freeze(&mut self) {
+        self.freeze.get_or_insert(Deadline::new(Moment::now(), FREEZING_TIME));
+    }
+
     pub fn starting_now(manifest: &Manifest) -> Self {
         let from = Moment::now();
         Self {
             expiry: Deadline::new(from, manifest.expires.0),
             lapse: manifest.lease.map(|lease| Deadline::new(from, lease.0)),
+            freeze: None,
         }
     }
 }
@@ -121,11 +152,26 @@ pub struct Outlook {
     pub notice: Duration,
 }
 
-pub struct Lease(Mutex<(Terms, bool)>);
+pub struct Lease {
+    /// With whether it was revoked.
+    own: Mutex<(Terms, bool)>,
+    /// What it was delegated from. It has access only while that has.
+    outer: Option<Arc<Self>>,
+}
 
 impl Lease {
-    pub fn new(terms: Terms, revoked: bool) -> Self {
-        Self(Mutex::new((terms, revoked)))
+    pub fn new(terms: Terms, revoked: bool, outer: Option<Arc<Self>>) -> Arc<Self> {
+        Arc::new(Self { own: Mutex::new((terms, revoked)), outer })
+    }
+
+    /// The lease of a call that ends at this time of the wall clock.
+    pub fn for_call(self: &Arc<Self>, expires_ms: u64) -> Arc<Self> {
+        let expiry = self.terms().expiry.at_most(expires_ms);
+        Self::new(Terms { expiry, lapse: None, freeze: None }, false, Some(self.clone()))
+    }
+
+    fn chain(&self) -> impl Iterator<Item = (Terms, bool)> {
+        std::iter::successors(Some(self), |lease| lease.outer.as_deref()).map(|lease| *lease.own.lock())
     }
 
     pub fn check(&self) -> Result<(), Ended> {
@@ -134,41 +180,46 @@ impl Lease {
     }
 
     pub fn outlook(&self) -> Outlook {
-        let (terms, revoked) = *self.0.lock();
         let now = Moment::now();
         let outlook = |ending, deadline: Deadline| Outlook {
             ending,
             left: deadline.left_at(now),
-            notice: Duration::from_millis((deadline.length_ms / 4).min(500)),
+            notice: match ending {
+                Ended::Frozen => FREEZING_TIME,
+                _ => Duration::from_millis((deadline.length_ms / 4).min(500)),
+            },
         };
-        let expiry = outlook(Ended::Expired { at_ms: terms.expiry.wall_ms() }, terms.expiry);
-        match terms.lapse.map(|lapse| outlook(Ended::Lapsed, lapse)) {
-            _ if revoked => Outlook { ending: Ended::Revoked, left: Duration::ZERO, ..expiry },
-            Some(lapse) if lapse.left < expiry.left => lapse,
-            _ => expiry,
-        }
+        let revocation = Outlook { ending: Ended::Revoked, left: Duration::ZERO, notice: Duration::ZERO };
+        let endings = self.chain().flat_map(|(terms, revoked)| {
+            [
+                revoked.then_some(revocation),
+                Some(outlook(Ended::Expired { at_ms: terms.expiry.wall_ms() }, terms.expiry)),
+                terms.freeze.map(|freeze| outlook(Ended::Frozen, freeze)),
+                terms.lapse.map(|lapse| outlook(Ended::Lapsed, lapse)),
+            ]
+        });
+        // Of endings that have all come, the one with the least way back counts.
+        let urgency = |outlook: &Outlook| (outlook.left, std::cmp::Reverse(outlook.ending));
+        endings.flatten().min_by_key(urgency).unwrap_or(revocation)
     }
 
     pub fn time_to_expiry(&self) -> Duration {
-        self.terms().expiry.left_at(Moment::now())
+        self.chain().map(|(terms, _)| terms.expiry.left_at(Moment::now())).min().unwrap_or_default()
     }
 
     pub fn terms(&self) -> Terms {
-        self.0.lock().0
+        self.own.lock().0
     }
 
-    pub fn set_terms(&self, terms: Terms) {
-        self.0.lock().0 = terms;
-    }
-
-    pub fn renew(&self) -> Terms {
-        let (terms, _) = &mut *self.0.lock();
-        terms.lapse.iter_mut().for_each(|lapse| lapse.from = Moment::now());
+    /// Returns the new terms.
+    pub fn change(&self, change: impl FnOnce(&mut Terms)) -> Terms {
+        let (terms, _) = &mut *self.own.lock();
+        change(terms);
         *terms
     }
 
     pub fn revoke(&self) {
-        self.0.lock().1 = true;
+        self.own.lock().1 = true;
     }
 }
 

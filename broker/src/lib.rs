@@ -5,7 +5,7 @@
 //! `serve` → `api`, `attach` → `broker` → `gate` → `task` → `fuse` → `workspace` → `audit`,
 //! `source` → `git` → `overlay` → `store`.
 //!
-//! Locks are taken in this order: a task's work, the stores being committed to, its workspaces by
+//! Locks are taken in this order: a family of tasks, a task's work before its delegates', the stores being committed to, its workspaces by
 //! mount. The registry, the database, meters and the descriptor cache are held only briefly, and
 //! last. No lock is held while the kernel is told to drop what it has cached.
 
@@ -23,6 +23,8 @@ mod fuse;
 mod gate;
 mod git;
 mod lease;
+mod listeners;
+mod metrics;
 mod outline;
 mod overlay;
 mod quota;
@@ -34,6 +36,8 @@ mod task;
 mod time;
 mod workspace;
 
+pub use disk::{random_bytes, random_hex};
 pub use error::Error;
 pub use serve::{Lifetime, serve};
 pub use state::StateFolder;
+pub use time::{format_ms, now_ms};

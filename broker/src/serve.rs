@@ -1,29 +1,21 @@
 //! Runs the broker: one per state folder, until it is stopped or has long been idle.
 
-use std::fs::{self, File, Permissions, TryLockError};
-use std::io;
-use std::os::unix::fs::PermissionsExt;
-use std::path::Path;
+use std::fs::{self, File, TryLockError};
 use std::sync::Arc;
 use std::time::Duration;
 
 use leasefs_proto::socket;
-use leasefs_proto::v1::broker_server::BrokerServer;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
-use tokio::net::{UnixListener, UnixStream};
+use tokio::net::UnixListener;
 use tokio::signal::unix::{SignalKind, signal};
-use tokio::sync::Notify;
-use tokio_stream::StreamExt;
-use tokio_stream::wrappers::UnixListenerStream;
 
-use crate::api::{Api, Role};
 use crate::attach;
 use crate::broker::Broker;
 use crate::config::Config;
 use crate::error::{Doing, Error, Result};
+use crate::listeners::{Listeners, bind};
 use crate::state::StateFolder;
 
-const MAX_REQUEST_BYTES: usize = 8 << 20;
 const HOUSEKEEPING_INTERVAL: Duration = Duration::from_secs(30);
 /// How long calls that are under way get to finish with their callers still listening.
 const FINISHING_TIME: Duration = Duration::from_secs(10);
@@ -44,12 +36,13 @@ pub fn serve(state: StateFolder, lifetime: Lifetime) -> Result<()> {
     let limit = getrlimit(Resource::Nofile);
     // The broker also works within the lower limit.
     setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit }).ok();
-    let idle_exit = (lifetime == Lifetime::OnDemand).then_some(config.idle_exit.0);
+    // A caller on the network could not start it again.
+    let idle_exit = (lifetime == Lifetime::OnDemand && config.tcp.is_none()).then_some(config.idle_exit.0);
     let broker = Arc::new(Broker::open(state, config)?);
     // Dropping the runtime waits for calls that are under way, so a commit is never cut short.
     let runtime =
         tokio::runtime::Builder::new_current_thread().enable_all().build().doing(|| "start the broker".into())?;
-    runtime.block_on(listen(&broker, idle_exit)).doing(|| format!("serve {}", broker.state.path().display()))
+    runtime.block_on(listen(&broker, idle_exit))
 }
 
 fn lock(state: &StateFolder, lifetime: Lifetime) -> Result<File> {
@@ -73,71 +66,38 @@ fn lock(state: &StateFolder, lifetime: Lifetime) -> Result<File> {
     }
 }
 
-fn bind(path: &Path, mode: u32) -> io::Result<UnixListener> {
-    let listener = socket::bind(path)?;
-    fs::set_permissions(path, Permissions::from_mode(mode))?;
-    listener.set_nonblocking(true)?;
-    UnixListener::from_std(listener)
-}
-
-async fn listen(broker: &Arc<Broker>, idle_exit: Option<Duration>) -> io::Result<()> {
-    let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+async fn listen(broker: &Arc<Broker>, idle_exit: Option<Duration>) -> Result<()> {
+    let on = |kind| signal(kind).doing(|| "listen for signals".into());
+    let (mut terminate, mut interrupt) = (on(SignalKind::terminate())?, on(SignalKind::interrupt())?);
     // A token guards this one, so that it can be lent to a container that runs as another user.
     let attaches = bind(&broker.state.attach_socket(), 0o666)?;
-    let (stop, goodbye) = (Arc::new(Notify::new()), Arc::new(Notify::new()));
-    let mut apis = tokio::task::JoinSet::new();
-    // The control socket comes last, since commands take it as the sign that the broker is up.
-    for (role, socket) in
-        [(Role::Orchestrator, broker.state.orchestrator_socket()), (Role::Person, broker.state.control_socket())]
-    {
-        let clients =
-            UnixListenerStream::new(bind(&socket, 0o600)?).filter(|client| client.as_ref().map_or(true, is_own_user));
-        let api = BrokerServer::new(Api { role, broker: broker.clone(), stop: stop.clone() })
-            .max_decoding_message_size(MAX_REQUEST_BYTES);
-        let reflection = || {
-            tonic_reflection::server::Builder::configure()
-                .register_encoded_file_descriptor_set(leasefs_proto::DESCRIPTORS)
-                .register_encoded_file_descriptor_set(tonic_health::pb::FILE_DESCRIPTOR_SET)
-        };
-        let (health, health_service) = tonic_health::server::health_reporter();
-        health.set_serving::<BrokerServer<Api>>().await;
-        let router = tonic::transport::Server::builder()
-            .add_service(api)
-            .add_service(health_service)
-            .add_service(reflection().build_v1().map_err(io::Error::other)?)
-            .add_service(reflection().build_v1alpha().map_err(io::Error::other)?);
-        apis.spawn(router.serve_with_incoming_shutdown(clients, goodbye.clone().notified_owned()));
-    }
+    let listeners = Listeners::start(broker).await?;
     tracing::info!(state = ?broker.state.path(), pid = std::process::id(), "serving");
 
     tokio::select! {
         () = accept_attaches(broker, attaches) => {}
         () = keep_house(broker, idle_exit) => {}
-        () = stop.notified() => {}
+        () = listeners.stop.notified() => {}
         _ = terminate.recv() => {}
         _ = interrupt.recv() => {}
     }
     // From here on a command starts a new broker, which waits for this one's lock.
     for socket in [broker.state.control_socket(), broker.state.orchestrator_socket(), broker.state.attach_socket()] {
-        crate::disk::if_present(fs::remove_file(socket))?;
+        crate::disk::if_present(fs::remove_file(socket)).doing(|| "remove a socket".into())?;
     }
     broker.is_stopping.store(true, std::sync::atomic::Ordering::Relaxed);
     let ending = broker.clone();
     tokio::task::spawn_blocking(move || ending.end_all_sessions("the broker was stopped; what the task wrote is kept"))
-        .await?;
+        .await
+        .doing(|| "end the mounts".into())?;
     let deadline = tokio::time::Instant::now() + FINISHING_TIME;
     while broker.idle_time().is_zero() && tokio::time::Instant::now() < deadline {
         tokio::time::sleep(Duration::from_millis(2)).await;
     }
     broker.audit.seal();
-    goodbye.notify_waiters();
-    tokio::time::timeout(GOODBYE_TIME, apis.join_all()).await.ok();
+    tokio::time::timeout(GOODBYE_TIME, listeners.close()).await.ok();
     tracing::info!("stopped");
     Ok(())
-}
-
-fn is_own_user(client: &UnixStream) -> bool {
-    client.peer_cred().is_ok_and(|peer| peer.uid() == rustix::process::geteuid().as_raw() || peer.uid() == 0)
 }
 
 async fn accept_attaches(broker: &Arc<Broker>, listener: UnixListener) {

@@ -38,6 +38,7 @@ struct Screen {
 pub struct Source {
     screen: Screen,
     pub git: GitFolders,
+    call: Vec<Mount>,
 }
 
 impl Screen {
@@ -76,26 +77,25 @@ impl Screen {
 }
 
 impl Source {
-    pub fn new(store: Folder, mount: &Mount, git: GitSettings) -> io::Result<Self> {
-        let policy = Arc::new(Policy::new(mount).map_err(io::Error::other)?);
-        let pins = mount.pin.iter().map(|(path, pin)| {
-            Ok((
-                RelPath::new(path.as_bytes()).map_err(io::Error::other)?,
-                blake3::Hash::from_hex(pin.hex()).map_err(io::Error::other)?,
-            ))
-        });
-        let screen = Screen {
-            store: Arc::new(store),
-            policy,
-            pins: pins.collect::<io::Result<_>>()?,
-            repositories: Repositories::default(),
-        };
-        Ok(Self { screen, git: GitFolders::new(git) })
+    /// `call` is the rules of a delegated call, which narrow the mount's.
+    pub fn new(store: Folder, mount: &Mount, call: Vec<Mount>, git: GitSettings) -> io::Result<Self> {
+        let mut pins: FxHashMap<_, _> = FxHashMap::default();
+        for (path, pin) in mount.layers().chain(&call).flat_map(|layer| &layer.pin) {
+            let hash = blake3::Hash::from_hex(pin.hex()).map_err(io::Error::other)?;
+            let known = pins.entry(RelPath::new(path.as_bytes()).map_err(io::Error::other)?).or_insert(hash);
+            if *known != hash {
+                // No content has both hashes, and none has this one.
+                *known = [0; 32].into();
+            }
+        }
+        let policy = Arc::new(Policy::for_call(mount, &call).map_err(io::Error::other)?);
+        let screen = Screen { store: Arc::new(store), policy, pins, repositories: Repositories::default() };
+        Ok(Self { screen, git: GitFolders::new(git), call })
     }
 
     /// Which git objects may be lent is worked out again too.
     pub fn set_rules(&mut self, mount: &Mount) -> io::Result<()> {
-        self.screen.policy = Arc::new(Policy::new(mount).map_err(io::Error::other)?);
+        self.screen.policy = Arc::new(Policy::for_call(mount, &self.call).map_err(io::Error::other)?);
         self.git.set_rules(serde_json::to_string(mount)?);
         Ok(())
     }
@@ -121,7 +121,7 @@ impl Source {
     }
 
     fn route(&mut self, path: &RelPath, enter: bool) -> io::Result<Route> {
-        let Self { screen, git } = self;
+        let Self { screen, git, .. } = self;
         git.route(&screen.store.clone(), path, enter, &mut |path| screen.judge(path))
     }
 

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use leasefs_schema::{Claims, Mount, Policy, RelPath, TaskName};
+use leasefs_schema::{Claims, Manifest, Mount, Policy, RelPath, TaskName};
 use parking_lot::{Mutex, MutexGuard};
 
 use crate::asks::Asks;
@@ -14,7 +14,7 @@ use crate::database::{Committed, TaskRow};
 use crate::error::{Doing, Error, Result};
 use crate::fuse::Session;
 use crate::git::GitSettings;
-use crate::lease::Lease;
+use crate::lease::{Lease, Terms};
 use crate::overlay::Overlay;
 use crate::quota::{Meter, Usage};
 use crate::source::Source;
@@ -43,8 +43,9 @@ impl Grant {
             .doing(|| "write the audit record".into())
     }
 
-    fn meter(&self) -> Arc<Meter> {
-        Meter::new(self.claims.manifest.quota, Usage { deletions: self.committed.deletions, ..Usage::default() })
+    fn meter(&self, parent: Option<&Task>) -> Arc<Meter> {
+        let spent = Usage { deletions: self.committed.deletions, ..Usage::default() };
+        Meter::new(self.claims.manifest.quota, spent, parent.map(Task::meter))
     }
 }
 
@@ -55,6 +56,11 @@ pub struct Task {
     pub lease: Arc<Lease>,
     pub audit: Arc<Audit>,
     pub asks: Arc<Asks>,
+    /// The task that it was delegated from, unless that was discarded.
+    pub parent: Option<Arc<Task>>,
+    /// Shared with all its relatives. Held, before any work lock, while one's grant changes.
+    pub family: Arc<Mutex<()>>,
+    meter: Mutex<Arc<Meter>>,
     state: StateFolder,
     grant: Mutex<Arc<Grant>>,
     loaded: Mutex<Loaded>,
@@ -62,11 +68,26 @@ pub struct Task {
     sessions: Mutex<BTreeMap<String, Arc<Session>>>,
 }
 
+#[derive(Default)]
 struct Loaded {
-    meter: Arc<Meter>,
     /// By mount, each with whether it has served a session.
     workspaces: BTreeMap<String, (SharedWorkspace, bool)>,
     discarded: bool,
+}
+
+impl Loaded {
+    fn unload(&mut self) {
+        for (workspace, _) in std::mem::take(&mut self.workspaces).into_values() {
+            workspace.lock().retire();
+        }
+    }
+}
+
+/// A parent's meter outlives its delegates.
+impl Drop for Loaded {
+    fn drop(&mut self) {
+        self.unload();
+    }
 }
 
 /// The sole right to load a task's workspaces, attach to them, review them or replace its grant.
@@ -77,24 +98,41 @@ pub struct Work<'a> {
 }
 
 impl Task {
-    pub fn new(state: &StateFolder, audit: &Arc<Audit>, grant: Grant) -> Self {
-        let meter = grant.meter();
+    pub fn new(state: &StateFolder, audit: &Arc<Audit>, grant: Grant, parent: Option<Arc<Self>>) -> Self {
+        let is_revoked = grant.row.revoked || grant.row.parent.is_some() != parent.is_some();
         Self {
             id: grant.row.id.clone(),
             name: grant.row.name.clone(),
             folder: state.task(&grant.row.id),
-            lease: Arc::new(Lease::new(grant.row.terms, grant.row.revoked)),
+            lease: Lease::new(grant.row.terms, is_revoked, parent.as_ref().map(|parent| parent.lease.clone())),
+            family: parent.as_ref().map(|parent| parent.family.clone()).unwrap_or_default(),
+            meter: grant.meter(parent.as_deref()).into(),
+            parent,
             audit: audit.clone(),
             asks: Arc::default(),
             state: state.clone(),
             grant: Mutex::new(Arc::new(grant)),
-            loaded: Mutex::new(Loaded { meter, workspaces: BTreeMap::new(), discarded: false }),
+            loaded: Mutex::default(),
             sessions: Mutex::default(),
         }
     }
 
     pub fn grant(&self) -> Arc<Grant> {
         self.grant.lock().clone()
+    }
+
+    /// It counts only the overlays that are loaded; see [`Work::load_all`].
+    pub fn meter(&self) -> Arc<Meter> {
+        self.meter.lock().clone()
+    }
+
+    /// Itself, then each task that it was delegated from.
+    pub fn lineage(&self) -> impl Iterator<Item = &Self> {
+        std::iter::successors(Some(self), |task| task.parent.as_deref())
+    }
+
+    pub fn root(&self) -> &Self {
+        self.lineage().last().unwrap_or(self)
     }
 
     pub fn work(&self) -> Result<Work<'_>> {
@@ -119,6 +157,17 @@ impl Task {
     /// Has each mount's keeper look at the lease again.
     pub fn wake_sessions(&self) {
         self.sessions().iter().for_each(|(_, session)| session.inbox.ring());
+    }
+
+    /// Waits until its kernels have dropped what is stale, or what a pause has taken from them.
+    pub fn flush(&self, select: impl Fn(&str) -> bool) -> Result<()> {
+        let (deadline, name) = (Instant::now() + KERNEL_TIME, &self.name);
+        if self.sessions().iter().filter(|(mount, _)| select(mount)).all(|(_, session)| session.flush(deadline)) {
+            return Ok(());
+        }
+        Err(Error::Precondition(format!(
+            "the mount of task {name} does not answer\nEnd it, or run `leasefs revoke {name}`, and try again."
+        )))
     }
 
     /// Ends every mount of these tasks, all at once. Returns a line for each mount whose kernel may
@@ -156,52 +205,67 @@ impl Work<'_> {
         self.grant.claims.manifest.mounts.clone()
     }
 
-    /// The meter, with the overlays of all mounts counted.
-    pub fn meter(&mut self) -> Result<Arc<Meter>> {
+    pub fn authored_mounts(&self) -> Vec<Mount> {
+        self.grant.claims.manifest.authored_mounts().cloned().collect()
+    }
+
+    /// Puts the overlays of all mounts on the meter.
+    pub fn load_all(&mut self) -> Result<()> {
         for mount in &self.grant.clone().claims.manifest.mounts {
             if !self.loaded.workspaces.contains_key(&mount.name) && self.overlay_folder(mount).exists() {
                 self.workspace(mount)?;
             }
         }
-        Ok(self.loaded.meter.clone())
+        Ok(())
     }
 
     pub fn overlay_folder(&self, mount: &Mount) -> PathBuf {
         self.task.folder.join("overlays").join(&mount.name)
     }
 
+    /// The mount's workspace under the task's own rules.
     pub fn workspace(&mut self, mount: &Mount) -> Result<SharedWorkspace> {
-        if let Some((workspace, _)) = self.loaded.workspaces.get(&mount.name) {
-            if workspace.lock().source.store().is_at_its_path() {
-                return Ok(workspace.clone());
-            }
-            let replaced = || {
-                format!(
-                    "{} was moved or replaced while task {} had it mounted\nEnd that mount, and try again.",
-                    mount.store, self.task.name
-                )
-            };
-            self.task.wait_for_unmount(|name| name == mount.name).map_err(|_| Error::Precondition(replaced()))?;
-            self.loaded.workspaces.remove(&mount.name).into_iter().for_each(|(old, _)| old.lock().retire());
-        }
+        let Some((workspace, _)) = self.loaded.workspaces.get(&mount.name) else { return self.open(mount, Vec::new()) };
+        let (name, locked) = (&self.task.name, workspace.lock());
+        let obstacle = if !locked.source.store().is_at_its_path() {
+            format!(
+                "{} was moved or replaced while task {name} had it mounted\nEnd that mount, and try again.",
+                mount.store
+            )
+        } else if locked.source.policy().is_for_call() {
+            format!("a delegated call is running in task {name}\nTry again when it has ended.")
+        } else {
+            return Ok(workspace.clone());
+        };
+        drop(locked);
+        self.task.wait_for_unmount(|name| name == mount.name).map_err(|_| Error::Precondition(obstacle))?;
+        self.open(mount, Vec::new())
+    }
+
+    /// Loads the mount's workspace afresh. The mount must have no session.
+    fn open(&mut self, mount: &Mount, call: Vec<Mount>) -> Result<SharedWorkspace> {
+        // The old one stays on the meter until the new one is on it, so the quota never opens up.
+        let old = self.loaded.workspaces.get(&mount.name).map(|(old, _)| old.clone());
+        let mut old = old.as_ref().map(|old| old.lock());
         let open = || -> std::io::Result<Workspace> {
             let store = self.open_store(Path::new(&mount.store))?;
             let root = store.stat(&RelPath::root())?.ok_or(std::io::ErrorKind::NotFound)?;
-            let overlay = Overlay::open(&self.overlay_folder(mount), &root, self.loaded.meter.clone())?;
+            let overlay = Overlay::open(&self.overlay_folder(mount), &root, self.task.meter())?;
             let git = GitSettings {
                 seeds: self.task.folder.join("git").join(&mount.name),
                 histories: self.task.state.histories(),
                 rules: serde_json::to_string(mount)?,
-                trust_history: mount.git_history,
+                trust_history: mount.layers().all(|layer| layer.git_history),
                 owner: (0, 0),
             };
             let manifest = &self.grant.claims.manifest;
             let trail =
                 Trail::new(self.task.audit.clone(), self.task.name.as_str(), &manifest.agent, manifest.quota.files);
-            Ok(Workspace::new(overlay, Source::new(store, mount, git)?, trail, !mount.is_implicit()))
+            Ok(Workspace::new(overlay, Source::new(store, mount, call, git)?, trail, !mount.is_implicit()))
         };
         let workspace =
             Arc::new(Mutex::new(open().doing(|| format!("open {} for task {}", mount.store, self.task.name))?));
+        old.iter_mut().for_each(|old| old.retire());
         self.loaded.workspaces.insert(mount.name.clone(), (workspace.clone(), false));
         Ok(workspace)
     }
@@ -211,15 +275,18 @@ impl Work<'_> {
     }
 
     /// Makes `session` the one session of a mount, and gives it a workspace with nothing cached.
-    pub fn attach(&mut self, mount: &Mount, session: &Arc<Session>, owner: (u32, u32)) -> Result<SharedWorkspace> {
+    pub fn attach(
+        &mut self,
+        mount: &Mount,
+        calls: &[Manifest],
+        session: &Arc<Session>,
+        owner: (u32, u32),
+    ) -> Result<SharedWorkspace> {
         self.task.wait_for_unmount(|name| name == mount.name)?;
-        // The old one stays on the meter until the new one is on it, so the quota never opens up.
-        let used = self.loaded.workspaces.get(&mount.name).is_some_and(|(_, has_served)| *has_served);
-        let old = used.then(|| self.loaded.workspaces.remove(&mount.name)).flatten().map(|(old, _)| old);
-        let mut old = old.as_ref().map(|old| old.lock());
-        let workspace = self.workspace(mount)?;
-        old.iter_mut().for_each(|old| old.retire());
-        self.meter()?;
+        let call: Vec<_> = calls.iter().filter(|_| !mount.is_implicit()).map(|call| call.rules_for(mount)).collect();
+        let has_served = self.loaded.workspaces.get(&mount.name).is_some_and(|(_, has_served)| *has_served);
+        let workspace = if has_served || !call.is_empty() { self.open(mount, call) } else { self.workspace(mount) }?;
+        self.load_all()?;
         self.loaded.workspaces.insert(mount.name.clone(), (workspace.clone(), true));
         workspace.lock().attach(session.inbox.clone(), owner).doing(|| format!("mount {}", mount.store))?;
         self.task.sessions.lock().insert(mount.name.clone(), session.clone());
@@ -228,7 +295,7 @@ impl Work<'_> {
 
     /// Brings in what running processes wrote through mappings.
     pub fn collect_mapped_writes(&self) -> Result<()> {
-        let reviewed = self.grant.claims.manifest.mounts.iter().filter(|mount| !mount.is_implicit());
+        let reviewed = self.grant.claims.manifest.authored_mounts();
         for (workspace, _) in reviewed.filter_map(|mount| self.loaded.workspaces.get(&mount.name)) {
             workspace.lock().call_for_mapped_writes(|_, _| true);
         }
@@ -237,34 +304,26 @@ impl Work<'_> {
 
     /// Waits until the kernels have dropped what is stale.
     pub fn flush(&self) -> Result<()> {
-        let deadline = Instant::now() + KERNEL_TIME;
-        let is_reviewed = |name: &str| {
-            self.grant.claims.manifest.mounts.iter().any(|mount| mount.name == name && !mount.is_implicit())
-        };
-        if self
-            .task
-            .sessions()
-            .iter()
-            .filter(|(mount, _)| is_reviewed(mount))
-            .all(|(_, session)| session.flush(deadline))
-        {
-            return Ok(());
-        }
-        let name = &self.task.name;
-        Err(Error::Precondition(format!(
-            "the mount of task {name} does not answer\nEnd it, or run `leasefs revoke {name}`, and try again."
-        )))
+        self.task.flush(|name| self.grant.claims.manifest.authored_mounts().any(|mount| mount.name == name))
     }
 
     pub fn wait_until_unmounted(&self) -> Result<()> {
         self.task.wait_for_unmount(|_| true)
     }
 
+    /// Its grant as it stands now, under its parent's present rules.
+    pub fn rebound(&self) -> Grant {
+        let mut grant = Grant::clone(&self.grant);
+        grant.row.terms = self.task.lease.terms();
+        self.task.parent.iter().for_each(|parent| grant.claims.manifest.bound_by(&parent.grant().claims.manifest));
+        grant
+    }
+
     /// Call [`Work::wait_until_unmounted`] first.
     pub fn replace_grant(&mut self, grant: Grant) {
-        self.unload();
-        self.loaded.meter = grant.meter();
-        self.task.lease.set_terms(grant.row.terms);
+        self.loaded.unload();
+        *self.task.meter.lock() = grant.meter(self.task.parent.as_deref());
+        self.task.lease.change(|terms| *terms = Terms { freeze: terms.freeze, ..grant.row.terms });
         self.grant = Arc::new(grant);
         *self.task.grant.lock() = self.grant.clone();
     }
@@ -296,13 +355,7 @@ impl Work<'_> {
     }
 
     pub fn mark_discarded(&mut self) {
-        self.unload();
+        self.loaded.unload();
         self.loaded.discarded = true;
-    }
-
-    fn unload(&mut self) {
-        for (workspace, _) in std::mem::take(&mut self.loaded.workspaces).into_values() {
-            workspace.lock().retire();
-        }
     }
 }

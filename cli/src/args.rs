@@ -7,6 +7,7 @@ use std::time::{SystemTime, UNIX_EPOCH};
 use clap::{Parser, Subcommand};
 use leasefs_fuse_client::MountArgs;
 use leasefs_schema::TaskName;
+use leasefs_schema::units::Period;
 
 const EXAMPLE: &str = "\
 Example:
@@ -54,6 +55,16 @@ pub enum Command {
         #[command(flatten)]
         source: GrantSource,
     },
+    /// Print a narrower token, for a sub-agent or for one call; needs no broker
+    #[command(after_help = "Examples:
+  leasefs delegate --token-file lead --name tester --write tests >tester
+  leasefs delegate --token-file lead --read '**' --expires 30s >call")]
+    Delegate(DelegateArgs),
+    /// Print a token that is signed with an issuer's key; needs no broker
+    Sign(SignArgs),
+    /// Make, trust and retire the keys that sign tokens offline
+    #[command(subcommand)]
+    Key(KeyCommand),
     /// Mount a task for a sandbox of your own, until SIGTERM
     Mount(MountArgs),
     /// Let a task read more paths, also while it runs
@@ -78,6 +89,10 @@ pub enum Command {
         /// Do not ask again for these paths in this task
         #[arg(long, requires = "paths")]
         always: bool,
+        /// List only the commits that wait
+        #[arg(long, conflicts_with = "task")]
+        held: bool,
+        /// List the opens that wait, or with --held the commits
         #[arg(long, conflicts_with = "task")]
         json: bool,
     },
@@ -96,6 +111,10 @@ pub enum Command {
     Renew(Target),
     /// End access for good, and keep the work
     Revoke(Target),
+    /// Pause tasks and their processes until `thaw`
+    Freeze(Target),
+    /// Resume frozen tasks
+    Thaw(Target),
     /// Show what tasks read, changed and were refused, or verify that record
     Audit(AuditArgs),
     /// Run the broker in the foreground
@@ -117,6 +136,9 @@ pub struct Target {
     /// Every task of this workflow
     #[arg(long, value_name = "NAME")]
     pub workflow: Option<String>,
+    /// Every task that this key signed; `revoke` also ends the trust in it
+    #[arg(long, value_name = "NAME")]
+    pub key: Option<String>,
     /// Every task
     #[arg(long)]
     pub all: bool,
@@ -254,4 +276,60 @@ pub struct AnswerSubject {
     /// The change set with this digest, which `diff` prints
     #[arg(long, requires = "task", conflicts_with = "paths")]
     pub digest: Option<String>,
+}
+
+#[derive(clap::Args)]
+pub struct DelegateArgs {
+    /// The token to narrow
+    #[arg(long, value_name = "FILE")]
+    pub token_file: PathBuf,
+    /// A sub-agent, with a task of its own named PARENT.NAME [default: one call on the same overlay]
+    #[arg(long)]
+    pub name: Option<TaskName>,
+    /// Rules to add: a manifest without `store` and `at`
+    #[arg(long, value_name = "FILE", conflicts_with_all = ["read", "write"])]
+    pub manifest: Option<PathBuf>,
+    /// In place of a manifest: a pattern that it may read [default with --write: all]
+    #[arg(long, value_name = "PATTERN")]
+    pub read: Vec<String>,
+    /// In place of a manifest: a pattern that it may change
+    #[arg(long, value_name = "PATTERN")]
+    pub write: Vec<String>,
+    /// Such as 30s; it never outlasts the token
+    #[arg(long, value_name = "TIME", value_parser = |text: &str| Period::try_from(text.to_owned()))]
+    pub expires: Option<Period>,
+}
+
+#[derive(clap::Args)]
+pub struct SignArgs {
+    /// The secret key, from `leasefs key new`
+    #[arg(long, value_name = "FILE")]
+    pub key: PathBuf,
+    /// The broker.pub of the one broker that is to honour it
+    #[arg(long, value_name = "FILE")]
+    pub broker: PathBuf,
+    #[arg(long, value_name = "TASK")]
+    pub name: TaskName,
+    /// Relative folders in it start from the current one
+    #[arg(long, value_name = "FILE")]
+    pub manifest: PathBuf,
+}
+
+#[derive(Subcommand)]
+pub enum KeyCommand {
+    /// Write a new secret key to FILE, and print its public key; needs no broker
+    New { file: PathBuf },
+    /// Honour the tokens that a key signs
+    Trust {
+        name: String,
+        /// A file with the public key
+        file: PathBuf,
+    },
+    /// Let the key's tasks go on, and accept no new ones
+    Retire { name: String },
+    /// List the keys
+    Ls {
+        #[arg(long)]
+        json: bool,
+    },
 }

@@ -79,4 +79,10 @@ macro_rules! by_message {
     )*};
 }
 
-by_message!(leasefs_broker::Error, leasefs_fuse_client::MountError, leasefs_sandbox::SandboxError);
+by_message!(
+    leasefs_broker::Error,
+    leasefs_fuse_client::MountError,
+    leasefs_sandbox::SandboxError,
+    leasefs_schema::DelegationError,
+    leasefs_schema::ManifestError
+);

@@ -7,6 +7,7 @@ mod client;
 mod commands;
 mod environment;
 mod failure;
+mod input;
 mod output;
 mod toolchains;
 

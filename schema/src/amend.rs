@@ -3,7 +3,7 @@
 use crate::manifest::Mount;
 use crate::path::RelPath;
 use crate::pattern::Pattern;
-use crate::policy::{Operation, Place, Policy, Refusal, Secrecy};
+use crate::{Operation, Place, Policy, Refusal, Secrecy};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Amendment {
@@ -28,7 +28,12 @@ impl Mount {
         let exception = literal.as_exception();
         if amendment == Amendment::StopAsking {
             self.ask.push(exception);
-            return Ok(());
+            let policy = Policy::new(self).map_err(|error| error.to_string())?;
+            return policy.cite_ask(&policy.place(path)).map_or(Ok(()), |rule| {
+                Err(format!(
+                    "`{rule}` is a rule of the task that this one was delegated from; approve without --always"
+                ))
+            });
         }
         self.withdrawn.retain(|pattern| *pattern != literal);
         if amendment == Amendment::Withdraw {
@@ -36,6 +41,15 @@ impl Mount {
             return Ok(());
         }
 
+        let wanted = if amendment == Amendment::Write { Operation::Modify } else { READ };
+        for outer in &self.within {
+            let place = place(outer, path)?;
+            if place.decide(wanted).is_err() || place.secrecy(false) == Secrecy::Secret {
+                return Err(format!(
+                    "the task that this one was delegated from lacks that right to {path}; allow it there first"
+                ));
+            }
+        }
         let before = place(self, path)?;
         if before.decide(READ) == Err(Refusal::Hidden) {
             self.unhide.push(literal.clone());
@@ -58,7 +72,6 @@ impl Mount {
                 ));
             }
         }
-        let wanted = if amendment == Amendment::Write { Operation::Modify } else { READ };
         place(self, path)?
             .decide(wanted)
             .map(drop)

@@ -4,20 +4,25 @@
 
 mod amend;
 mod builtin;
+mod decision;
+mod delegation;
 pub mod manifest;
 mod matcher;
 mod parse;
 pub mod path;
 pub mod pattern;
-pub mod policy;
+mod policy;
 pub mod receipt;
+mod rules;
 pub mod text;
 pub mod token;
 pub mod units;
 
 pub use amend::Amendment;
+pub use decision::{Allowed, Hold, Landing, Operation, Refusal, Secrecy};
+pub use delegation::DelegationError;
 pub use manifest::{Manifest, Mount, Quota};
 pub use parse::{MAX_MANIFEST_BYTES, ManifestError, ManifestFile};
 pub use path::{Name, PathError, RelPath, TaskName};
-pub use policy::{Allowed, Hold, Landing, Operation, Place, Policy, Refusal, Secrecy};
-pub use token::{Claims, Token, TokenError};
+pub use policy::{Place, Policy};
+pub use token::{Chain, Claims, Delegation, Token, TokenError};

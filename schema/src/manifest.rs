@@ -104,6 +104,10 @@ pub struct Mount {
     /// Serve git's history even if it holds something that the task may not read.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub git_history: bool,
+    /// The same mount in each task that this one was delegated from. The broker sets it.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[schemars(skip)]
+    pub within: Vec<Mount>,
 }
 
 /// Limits on what a task holds and does, scratch included.
@@ -131,6 +135,24 @@ pub struct Quota {
     pub operations_per_second: Option<NonZeroU32>,
 }
 
+impl Quota {
+    /// The lower of each limit.
+    pub fn within(self, outer: Self) -> Self {
+        fn lower<T: Ord>(a: Option<T>, b: Option<T>) -> Option<T> {
+            a.into_iter().chain(b).min()
+        }
+        Self {
+            bytes: self.bytes.min(outer.bytes),
+            files: self.files.min(outer.files),
+            file_bytes: lower(self.file_bytes, outer.file_bytes),
+            read_bytes: lower(self.read_bytes, outer.read_bytes),
+            deletions: lower(self.deletions, outer.deletions),
+            committed_bytes: lower(self.committed_bytes, outer.committed_bytes),
+            operations_per_second: lower(self.operations_per_second, outer.operations_per_second),
+        }
+    }
+}
+
 impl Default for Quota {
     fn default() -> Self {
         Self {
@@ -149,7 +171,7 @@ fn default_expiry() -> Period {
     Period(Duration::from_secs(24 * 60 * 60))
 }
 
-fn default_store() -> String {
+pub(crate) fn default_store() -> String {
     ".".into()
 }
 
@@ -175,6 +197,15 @@ impl Manifest {
         }
     }
 
+    /// The mounts that its author named. The workspace is the first.
+    pub fn authored_mounts(&self) -> impl Iterator<Item = &Mount> {
+        self.mounts.iter().filter(|mount| !mount.is_implicit())
+    }
+
+    pub fn to_toml(&self) -> Result<String, String> {
+        toml::to_string(self).map_err(|error| error.to_string())
+    }
+
     pub fn json_schema() -> String {
         let schema = schemars::schema_for!(Manifest);
         serde_json::to_string_pretty(&schema).expect("a schema is JSON") + "\n"
@@ -187,7 +218,12 @@ impl Mount {
         self.name.starts_with(HOME)
     }
 
-    pub(crate) fn lists(&self) -> [(&'static str, &[Pattern]); 11] {
+    /// Its own rules, then those of the tasks that it was delegated from.
+    pub fn layers(&self) -> impl Iterator<Item = &Self> {
+        [self].into_iter().chain(&self.within)
+    }
+
+    pub fn lists(&self) -> [(&'static str, &[Pattern]); 11] {
         [
             ("read", &self.read),
             ("write", &self.write),

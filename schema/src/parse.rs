@@ -39,6 +39,12 @@ pub struct ManifestError {
     message: String,
 }
 
+impl ManifestError {
+    pub fn line(&self) -> Option<usize> {
+        self.at.as_ref().map(|(line, ..)| *line)
+    }
+}
+
 impl fmt::Display for ManifestError {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { file, message, .. } = self;
@@ -83,6 +89,11 @@ impl ManifestFile<'_> {
         self.error(self.locate(Some(index), key), message)
     }
 
+    /// An error at `key` at the top of the file.
+    pub(crate) fn top_error(&self, key: &str, message: &str) -> ManifestError {
+        self.error(self.locate(None, key), message.into())
+    }
+
     fn locate(&self, mount: Option<usize>, key: &str) -> Option<Range<usize>> {
         let document = DeTable::parse(self.text).ok()?;
         let Some(index) = mount else {
@@ -113,6 +124,9 @@ fn check_mount(mount: &Mount, earlier: &[Mount]) -> Result<(), (&'static str, St
     if mount.store.is_empty() {
         return Err(("store", "`store` is empty; write \".\" for the current folder".into()));
     }
+    if !mount.within.is_empty() {
+        return Err(("within", "`within` is the broker's to set; remove it".into()));
+    }
     let lists = mount.lists();
     if lists.iter().map(|(_, patterns)| patterns.len()).sum::<usize>() + mount.pin.len() > MAX_RULES {
         return Err(("store", format!("a mount is limited to {MAX_RULES} rules; use globs or folder names")));
@@ -139,7 +153,7 @@ fn explain(message: &str) -> String {
         if ["agent", "workflow", "intent", "expires", "lease", "toolchains"].contains(&key) {
             return format!("`{key}` belongs at the top of the file, above the first [[mount]]");
         }
-        let known: Vec<&str> = quoted.collect();
+        let known: Vec<&str> = quoted.filter(|key| *key != "within").collect();
         let likeness = |other: &str| strsim::normalized_damerau_levenshtein(&key.to_lowercase(), other);
         return match known.iter().max_by(|a, b| likeness(a).total_cmp(&likeness(b))) {
             Some(nearest) if likeness(nearest) >= 0.5 => format!("unknown key `{key}`; did you mean `{nearest}`?"),

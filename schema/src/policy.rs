@@ -1,344 +1,146 @@
-//! The one decision function: what a mount's rules and the built-in protections allow at a path.
+//! The one decision function: what a mount may do at a path.
 //!
-//! A list names a path when one of its patterns covers it and none of its exceptions does, so
-//! order never matters. Whatever restricts also matches other letter cases and Unicode forms;
-//! whatever grants matches exact bytes.
+//! A policy is layers of rules: the mount's own, those of each task that it was delegated from, and
+//! those of a delegated call. An operation needs the consent of every layer, so no layer that is
+//! added can allow anything.
 
-use crate::builtin;
+use smallvec::SmallVec;
+
+use crate::decision::{Allowed, Landing, Operation, Refusal, Secrecy};
 use crate::manifest::Mount;
-use crate::matcher::{Cursor, Matcher, Tags, fold};
 use crate::path::RelPath;
+use crate::rules::{Rules, Spot};
 
-const READ: Tags = 1 << 0;
-const WRITE: Tags = 1 << 1;
-const CREATE: Tags = 1 << 2;
-const MODIFY: Tags = 1 << 3;
-const DELETE: Tags = 1 << 4;
-const SCRATCH: Tags = 1 << 5;
-const REVIEW: Tags = 1 << 6;
-const HIDE: Tags = 1 << 7;
-const WITHDRAWN: Tags = 1 << 10;
-const ASK: Tags = 1 << 11;
-const UNHIDE: Tags = 1 << 12;
-/// Granting patterns with no wildcard, to which built-in protections give way.
-const LITERAL_READ: Tags = 1 << 8;
-const LITERAL_WRITE: Tags = 1 << 9;
-/// A list's exceptions carry its tag, shifted by this much.
-const EXCEPTION_SHIFT: u32 = 16;
-
-const ANY_CHANGE: Tags = WRITE | SCRATCH | REVIEW;
-const WRITING: Tags = ANY_CHANGE | CREATE | MODIFY | DELETE;
-const GRANTING: Tags = READ | WRITING;
-
-/// A mount's rules, compiled.
-pub struct Policy {
-    exact: Matcher,
-    folded: Matcher,
-    granted: Tags,
-    restricts_reading: bool,
-    is_uniform: bool,
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+enum Layer {
+    Task,
+    /// It has no say in what is committed, since the overlay outlasts it. So nothing would hold
+    /// what it left outside its scope, and it may leave nothing there.
+    Call {
+        /// The task's own commits would show what the call may not read.
+        hides_git: bool,
+    },
 }
+
+pub struct Policy(Vec<(Layer, Rules)>);
 
 /// What the rules say of one path. Made by [`Policy::place`] or [`Policy::step`].
 #[derive(Debug, Clone)]
-pub struct Place {
-    exact: Cursor,
-    folded: Cursor,
-    builtin: Cursor,
-    /// The built-in classes in force, after literal rules have lifted theirs.
-    classes: Tags,
-    /// The folder above has some name that the task may write.
-    beside_writable: bool,
-    /// Inside a git folder, on a mount where the task may write something.
-    in_private_git: bool,
-}
-
-/// What a task asks to do at a path.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Operation {
-    /// Find, list or read something that came from the store.
-    Read { folder: bool },
-    /// Add a name.
-    Create { folder: bool },
-    /// Add a name to a folder that the task made.
-    CreateInOwnFolder,
-    /// Change or replace something that came from the store.
-    Modify,
-    /// Remove or move away something that came from the store.
-    Delete,
-    /// Read, change or remove something that the task made.
-    UseOwn,
-}
-
-/// Proof that [`Place::decide`] allowed an operation.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub struct Allowed(());
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq, thiserror::Error)]
-pub enum Refusal {
-    #[error("a `hide` rule names it")]
-    Hidden,
-    #[error("no rule grants it")]
-    NotGranted,
-    #[error("no rule lets the task change it")]
-    ReadOnly,
-    #[error("it needs a person's approval")]
-    Unapproved,
-}
-
-/// What the store must check before it shows its own copy of a path.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Secrecy {
-    Public,
-    /// Hidden unless git tracks it.
-    Secret,
-    /// As `Secret`, if it holds a private key.
-    SecretIfKey,
-}
-
-/// What the gate does with a change at a path.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Landing {
-    Lands,
-    Held(Hold),
-    Scratch,
-    /// Part of a git folder, which is never committed.
-    Git,
-}
-
-/// Why a change needs a person's approval.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, thiserror::Error)]
-pub enum Hold {
-    #[error("under review")]
-    Review,
-    #[error("outside the write scope")]
-    OutOfScope,
-    #[error("the host runs it unasked")]
-    HostRuns,
-    #[error("a symlink that leaves the tree")]
-    LinkLeavesTree,
-    #[error("a symlink to something hidden")]
-    LinkToHidden,
-    #[error("makes a bare git repository")]
-    BareRepository,
-    #[error("moved to a path that is left out")]
-    MovedToLeftOut,
-    #[error("comes from a path that is ignored or hidden")]
-    MovedFromIgnored,
-    #[error("undoes what the host has committed since the task began")]
-    UndoesHostCommit,
-    #[error("committed without the host's git filter")]
-    Unfiltered,
-    #[error("a submodule's commit, which the host may lack")]
-    Submodule,
-}
+pub struct Place(SmallVec<[(Layer, Spot); 1]>);
 
 impl Policy {
     pub fn new(mount: &Mount) -> Result<Self, globset::Error> {
-        let lists = mount
-            .lists()
-            .into_iter()
-            .zip([READ, WRITE, CREATE, MODIFY, DELETE, SCRATCH, REVIEW, HIDE, WITHDRAWN, ASK, UNHIDE]);
-        let (mut exact, mut folded, mut granted, mut excepted) = (Vec::new(), Vec::new(), 0, 0);
-        for ((key, patterns), list) in lists {
-            for pattern in patterns {
-                let any_depth = (list & (HIDE | ASK) != 0 && pattern.is_bare()).then_some("**");
-                let segments = || any_depth.into_iter().chain(pattern.segments());
-                let (tag, restricts) = if pattern.is_exception() {
-                    excepted |= list;
-                    (list << EXCEPTION_SHIFT, list & (HIDE | ASK) == 0)
-                } else {
-                    granted |= list;
-                    (list, list & (HIDE | WITHDRAWN | ASK | SCRATCH | REVIEW) != 0)
-                };
-                let literal = match tag {
-                    READ if pattern.is_literal() => LITERAL_READ,
-                    WRITE | CREATE | MODIFY | DELETE if pattern.is_literal() => LITERAL_WRITE,
-                    _ => 0,
-                };
-                let citation = format!("{key} {}", pattern.as_str());
-                exact.push((segments().map(str::to_owned).collect(), tag | literal, citation.clone()));
-                if restricts {
-                    let fold_text = |text: &str| String::from_utf8_lossy(&fold(text.as_bytes())).into_owned();
-                    folded.push((segments().map(fold_text).collect(), tag, citation));
-                }
-            }
-        }
-        let (exact, folded) = (Matcher::new(exact)?, Matcher::new(folded)?);
-        let everywhere = exact.root().covered & !excepted;
-        Ok(Self {
-            exact,
-            folded,
-            granted,
-            restricts_reading: granted & (HIDE | WITHDRAWN) != 0 || everywhere & GRANTING == 0,
-            is_uniform: everywhere & ANY_CHANGE != 0 && granted & ASK == 0,
-        })
+        Self::for_call(mount, &[])
+    }
+
+    pub fn for_call(mount: &Mount, call: &[Mount]) -> Result<Self, globset::Error> {
+        let tasks = mount.layers().map(|mount| Ok((Layer::Task, Rules::new(mount)?)));
+        let calls = call.iter().map(|mount| {
+            Rules::new(mount)
+                .map(|rules| (Layer::Call { hides_git: rules.restricts_reading() || rules.has_asks() }, rules))
+        });
+        tasks.chain(calls).collect::<Result<_, _>>().map(Self)
+    }
+
+    fn rules(&self) -> impl Iterator<Item = &Rules> {
+        self.0.iter().map(|(_, rules)| rules)
+    }
+
+    /// Under a delegated call, what the task made earlier is judged like the store's files.
+    pub fn is_for_call(&self) -> bool {
+        self.0.iter().any(|(layer, _)| *layer != Layer::Task)
     }
 
     /// Whether the manifest itself, built-in protections aside, keeps some path from the task.
     pub fn restricts_reading(&self) -> bool {
-        self.restricts_reading
+        self.rules().any(Rules::restricts_reading) || self.is_for_call()
     }
 
     pub fn has_asks(&self) -> bool {
-        self.granted & ASK != 0
-    }
-
-    /// The `ask` rule that makes opening a file at `place` wait for a person.
-    pub fn cite_ask(&self, place: &Place) -> Option<&str> {
-        place
-            .restricted_by(ASK)
-            .then(|| self.exact.cite(&place.exact, ASK).or_else(|| self.folded.cite(&place.folded, ASK)))?
+        self.rules().any(Rules::has_asks)
     }
 
     /// Whether the task may open and change everything that it can see.
     pub fn is_uniformly_writable(&self) -> bool {
-        self.is_uniform
+        self.rules().all(Rules::is_uniformly_writable)
     }
 
-    pub fn is_read_only(&self) -> bool {
-        self.granted & WRITING == 0
+    /// The `ask` rule that makes opening a file at `place` wait for a person.
+    pub fn cite_ask(&self, place: &Place) -> Option<&str> {
+        self.rules().zip(place.spots()).find_map(|(rules, spot)| rules.cite_ask(spot))
     }
 
     /// The rule that decides `operation` at `place`.
     pub fn cite(&self, place: &Place, operation: Operation) -> &str {
-        let cite = |tags| self.exact.cite(&place.exact, tags).or_else(|| self.folded.cite(&place.folded, tags));
-        let lists = match operation {
-            Operation::Read { .. } => GRANTING,
-            Operation::Create { .. } | Operation::CreateInOwnFolder => ANY_CHANGE | CREATE,
-            Operation::Modify => ANY_CHANGE | MODIFY,
-            Operation::Delete => ANY_CHANGE | DELETE,
-            Operation::UseOwn => WRITING,
-        };
-        match place.decide(operation) {
-            Ok(_) => cite(lists & !place.excepted()).unwrap_or("the task's own file"),
-            Err(Refusal::Hidden) => cite(WITHDRAWN).or_else(|| cite(HIDE)).unwrap_or("built-in"),
-            Err(_) => cite(lists << EXCEPTION_SHIFT).unwrap_or("no rule grants it"),
-        }
+        let decision = place.decide(operation);
+        let deciding = place.decisions(operation).position(|own| own == decision).unwrap_or_default();
+        self.0[deciding].1.cite(&place.0[deciding].1, operation, decision)
     }
 
     /// What keeps the store's entry at `place` from the task, given that something does.
     pub fn cite_hiding(&self, place: &Place) -> &str {
         let read = Operation::Read { folder: false };
-        match place.decide(read) {
-            Ok(_) => builtin::MATCHER.cite(&place.builtin, builtin::SECRET | builtin::MAYBE_KEY).unwrap_or("built-in"),
-            Err(_) => self.cite(place, read),
-        }
+        if place.decide(read).is_ok() { place.own().cite_secrecy() } else { self.cite(place, read) }
     }
 
     pub fn place(&self, path: &RelPath) -> Place {
-        let root = Place {
-            exact: self.exact.root(),
-            folded: self.folded.root(),
-            builtin: builtin::MATCHER.root(),
-            classes: 0,
-            beside_writable: false,
-            in_private_git: false,
-        };
-        path.components().fold(root, |folder, name| self.step(&folder, name))
+        let spot = |rules: &Rules| path.components().fold(rules.root(), |folder, name| rules.step(&folder, name));
+        Place(self.0.iter().map(|(layer, rules)| (*layer, spot(rules))).collect())
     }
 
     /// The place of `name` inside `folder`.
     pub fn step(&self, folder: &Place, name: &[u8]) -> Place {
-        let folded_name = fold(name);
-        let (mut exact, mut folded) =
-            (self.exact.step(&folder.exact, name), self.folded.step(&folder.folded, &folded_name));
-        if exact.here & UNHIDE != 0 {
-            exact.covered &= !HIDE;
-            folded.covered &= !HIDE;
-        }
-        let builtin = builtin::MATCHER.step(&folder.builtin, &folded_name);
-        let inherited = folder.classes & !(builtin::MAYBE_KEY | builtin::HOLDS_HOST_RUN);
-        let mut classes = inherited | builtin.here;
-        if exact.here & (LITERAL_READ | LITERAL_WRITE) != 0 {
-            classes &= !(builtin::SECRET | builtin::MAYBE_KEY);
-        }
-        if exact.here & LITERAL_WRITE != 0 {
-            classes &= !builtin::HOST_RUNS;
-        }
-        let writable_here = (folder.exact.next | folder.exact.covered) & !folder.excepted();
-        Place {
-            exact,
-            folded,
-            builtin,
-            classes,
-            beside_writable: writable_here & WRITING & !DELETE != 0,
-            in_private_git: folder.is_git() && !self.is_read_only(),
-        }
+        Place(self.rules().zip(&folder.0).map(|(rules, (layer, spot))| (*layer, rules.step(spot, name))).collect())
     }
 }
 
 impl Place {
+    fn own(&self) -> &Spot {
+        &self.0[0].1
+    }
+
+    fn spots(&self) -> impl Iterator<Item = &Spot> {
+        self.0.iter().map(|(_, spot)| spot)
+    }
+
+    fn task_spots(&self) -> impl Iterator<Item = &Spot> {
+        self.0.iter().filter(|(layer, _)| *layer == Layer::Task).map(|(_, spot)| spot)
+    }
+
+    fn decisions(&self, operation: Operation) -> impl Iterator<Item = Result<Allowed, Refusal>> {
+        self.0.iter().map(move |(layer, spot)| match layer {
+            Layer::Call { hides_git: true } if spot.is_git() => Err(Refusal::Hidden),
+            _ => spot.decide(operation, *layer == Layer::Task),
+        })
+    }
+
     pub fn decide(&self, operation: Operation) -> Result<Allowed, Refusal> {
-        if self.is_hidden() {
-            return Err(Refusal::Hidden);
-        }
-        let may = |list| self.in_private_git || self.granted_by(list | ANY_CHANGE);
-        // Editors and compilers make temporary names beside the one they mean to write.
-        let may_stray = self.excepted() & WRITING == 0;
-        let allowed = match operation {
-            Operation::Read { folder } => {
-                let visible = self.granted_by(GRANTING) || (folder && self.leads_to(GRANTING));
-                return if visible { Ok(Allowed(())) } else { Err(Refusal::NotGranted) };
-            }
-            Operation::Create { folder } => {
-                may(CREATE) || (folder && self.leads_to(CREATE | ANY_CHANGE)) || (self.beside_writable && may_stray)
-            }
-            Operation::CreateInOwnFolder => may(CREATE) || may_stray,
-            Operation::Modify => may(MODIFY),
-            Operation::Delete => may(DELETE),
-            Operation::UseOwn => true,
-        };
-        if allowed { Ok(Allowed(())) } else { Err(Refusal::ReadOnly) }
+        let refusal = self.decisions(operation).filter_map(Result::err).min();
+        refusal.map_or(Ok(Allowed(())), Err)
     }
 
     /// Whether a change made by `operation` may be committed.
     pub fn landing(&self, operation: Operation) -> Landing {
-        let in_scope = match operation {
-            Operation::Create { folder } => {
-                self.granted_by(WRITE | CREATE) || (folder && self.leads_to(WRITE | CREATE))
-            }
-            Operation::Modify => self.granted_by(WRITE | MODIFY),
-            Operation::Delete => self.granted_by(WRITE | DELETE),
-            Operation::Read { .. } | Operation::CreateInOwnFolder | Operation::UseOwn => false,
+        let strictness = |landing: &Landing| match landing {
+            Landing::Lands => 0,
+            Landing::Held(_) => 1,
+            Landing::Scratch | Landing::Git => 2,
         };
-        if self.is_git() {
-            Landing::Git
-        } else if self.restricted_by(SCRATCH) {
-            Landing::Scratch
-        } else if self.restricted_by(REVIEW) {
-            Landing::Held(Hold::Review)
-        } else if !in_scope {
-            Landing::Held(Hold::OutOfScope)
-        } else if self.classes & builtin::HOST_RUNS != 0 {
-            Landing::Held(Hold::HostRuns)
-        } else {
-            Landing::Lands
-        }
+        self.task_spots().map(|spot| spot.landing(operation)).max_by_key(strictness).unwrap_or(Landing::Scratch)
     }
 
     pub fn secrecy(&self, folder: bool) -> Secrecy {
-        if self.is_git() || (folder && self.exact.below & (LITERAL_READ | LITERAL_WRITE) != 0) {
-            Secrecy::Public
-        } else if self.classes & builtin::SECRET != 0 {
-            Secrecy::Secret
-        } else if self.classes & builtin::MAYBE_KEY != 0 && !folder {
-            Secrecy::SecretIfKey
-        } else {
-            Secrecy::Public
-        }
+        self.spots().map(|spot| spot.secrecy(folder)).max().unwrap_or(Secrecy::Secret)
     }
 
     /// Whether every operation is refused here, even on what the task made itself.
     pub fn is_hidden(&self) -> bool {
-        self.restricted_by(HIDE)
-            || (self.exact.covered | self.folded.covered) & WITHDRAWN != 0
-            || self.classes & builtin::STAGING != 0
+        self.decide(Operation::UseOwn).is_err()
     }
 
     /// Whether the path is a git folder or lies in one.
     pub fn is_git(&self) -> bool {
-        self.classes & builtin::GIT != 0
+        self.own().is_git()
     }
 
     /// Whether no change here can ever be committed.
@@ -348,36 +150,20 @@ impl Place {
 
     /// Whether the task could change the store's file here, and commit that.
     pub fn could_be_committed(&self) -> bool {
-        !self.is_never_committed() && self.granted_by(WRITING)
+        !self.is_never_committed() && self.task_spots().all(Spot::is_writable)
     }
 
     /// Whether a symlink here would redirect files that the host runs unasked.
     pub fn holds_host_run_files(&self) -> bool {
-        self.classes & builtin::HOLDS_HOST_RUN != 0
-    }
-
-    fn excepted(&self) -> Tags {
-        (self.exact.covered | self.folded.covered) >> EXCEPTION_SHIFT
-    }
-
-    fn granted_by(&self, lists: Tags) -> bool {
-        self.exact.covered & lists & !self.excepted() != 0
-    }
-
-    fn leads_to(&self, lists: Tags) -> bool {
-        self.exact.below & lists & !self.excepted() != 0
-    }
-
-    fn restricted_by(&self, list: Tags) -> bool {
-        let exceptions = self.exact.covered >> EXCEPTION_SHIFT;
-        (self.exact.covered | self.folded.covered) & list & !exceptions != 0
+        self.own().holds_host_run_files()
     }
 }
 
 #[cfg(test)]
 mod tests {
-    use super::Operation::*;
     use super::*;
+    use crate::Hold;
+    use crate::Operation::*;
 
     const FILE: bool = false;
     const FOLDER: bool = true;

@@ -19,11 +19,6 @@ fn start_reading(world: &World, shell: &mut Shell, path: &str) {
     eventually("the ask to be listed", || world.sh("leasefs approve").ok().contains(path));
 }
 
-fn configure(world: &World, config: &str) {
-    world.sh("mkdir -p $LEASEFS_HOME; leasefs stop").ok();
-    std::fs::write(world.state.join("config.toml"), config).unwrap();
-}
-
 #[test]
 fn a_person_answers_once_for_the_task_or_no() {
     let (world, mut shell) = asking();
@@ -61,10 +56,10 @@ fn a_wait_ends_by_signal_by_time_or_by_revocation() {
     eventually("the ask to go", || world.sh("leasefs approve --json").ok() == "[]\n");
     drop(shell);
 
-    configure(&world, "ask_timeout = '200ms'");
+    world.configure("ask_timeout = '200ms'");
     world.inside("fails denied cat private/a").ok();
 
-    configure(&world, "");
+    world.configure("");
     let mut shell = world.shell();
     start_reading(&world, &mut shell, "private/a");
     world.sh("leasefs revoke t").ok();
@@ -75,7 +70,7 @@ fn a_wait_ends_by_signal_by_time_or_by_revocation() {
 fn the_check_command_passes_holds_or_refuses() {
     let world = World::with_repository("echo 1 >notes");
     let script = "cat >$WORLD/input; grep -q ^+slow $LEASEFS_PATCH && sleep 600; grep -q ^+never $LEASEFS_PATCH && exit 100; ! grep -a ^+SECRET $LEASEFS_PATCH";
-    configure(&world, &format!("check = ['sh', '-c', '{script}']\ncheck_timeout = '2s'"));
+    world.configure(&format!("check = ['sh', '-c', '{script}']\ncheck_timeout = '2s'"));
     world.manifest("intent = 'tidy up'", "write = ['**']");
     let commit = |content: &str| {
         world.run("--name t --manifest $WORLD/m.toml --commit", &format!("cat notes; echo {content} >f"))
@@ -91,7 +86,7 @@ fn the_check_command_passes_holds_or_refuses() {
     world.sh("leasefs commit t --branch").exits(4).says("+SECRET");
     world.sh("is fine <f; leasefs commit t --approve --json >$WORLD/receipt; leasefs audit; leasefs verify-receipt $WORLD/receipt").exits(0).never_says("SECRET").says("uid 0").says("/notes");
 
-    configure(&world, "check = ['/no/such/scanner']");
+    world.configure("check = ['/no/such/scanner']");
     commit("anything").exits(4).says("the check command failed");
 }
 
@@ -123,6 +118,11 @@ async fn an_orchestrator_grants_and_commits_but_cannot_approve() {
     ];
     assert!(refusals.into_iter().all(|refusal| refusal.unwrap_err().code() == Code::PermissionDenied));
 
+    world
+        .sh("leasefs stop; leasefs approve; leasefs approve --held --json")
+        .says(&format!("t  --digest {digest}  (some changes are held"));
+    let mut broker = BrokerClient::new(world.orchestrator().await);
+
     // An approval is for one digest, so an edit voids it.
     world.sh(&format!("leasefs approve t --digest {digest}")).ok();
     for (content, outcome) in [(2, CommitOutcome::ApprovalNeeded), (1, CommitOutcome::Committed)] {
@@ -130,36 +130,13 @@ async fn an_orchestrator_grants_and_commits_but_cannot_approve() {
         assert_eq!(broker.commit(commit.clone()).await.unwrap().into_inner().outcome(), outcome);
     }
     assert_eq!(world.read("f"), "1\n");
-}
-
-#[tokio::test]
-async fn the_api_reports_its_health_and_describes_itself() {
-    use tonic_reflection::pb::v1::server_reflection_request::MessageRequest;
-    use tonic_reflection::pb::v1::{ServerReflectionRequest, server_reflection_client::ServerReflectionClient};
-
-    let world = World::new();
-    world.sh("leasefs ls").ok();
-    let channel = world.orchestrator().await;
-    let request = tonic_health::pb::HealthCheckRequest { service: "leasefs.v1.Broker".into() };
-    let health =
-        tonic_health::pb::health_client::HealthClient::new(channel.clone()).check(request).await.unwrap().into_inner();
-    assert_eq!(health.status(), tonic_health::pb::health_check_response::ServingStatus::Serving);
-    let request = ServerReflectionRequest {
-        host: String::new(),
-        message_request: Some(MessageRequest::ListServices(String::new())),
-    };
-    let mut answers = ServerReflectionClient::new(channel)
-        .server_reflection_info(tokio_stream::once(request))
-        .await
-        .unwrap()
-        .into_inner();
-    assert!(format!("{:?}", answers.message().await.unwrap()).contains("leasefs.v1.Broker"));
+    world.sh("leasefs approve | is ''").ok();
 }
 
 #[test]
 fn a_withdrawal_does_not_wait_for_the_check_command() {
     let world = World::new();
-    configure(&world, "check = ['sh', '-c', 'touch $WORLD/checking; until test -e $WORLD/done; do sleep 0.01; done']");
+    world.configure("check = ['sh', '-c', 'touch $WORLD/checking; until test -e $WORLD/done; do sleep 0.01; done']");
     world.inside("touch f").ok();
     world.sh("spawn leasefs commit t; until test -e $WORLD/checking; do sleep 0.01; done; leasefs withdraw t other; touch $WORLD/done; join").ok();
 }

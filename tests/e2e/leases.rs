@@ -244,3 +244,23 @@ fn refused_requests_do_not_count_against_the_rate() {
     eventually("the lease to lapse", || world.sh("leasefs ls").ok().contains("lapsed"));
     world.sh("for i in {1..2000}; do test ! -e $WORLD/mnt/$i; done; leasefs renew t; is 1 <$WORLD/mnt/f").ok();
 }
+
+#[test]
+fn a_freeze_cuts_access_until_a_thaw_and_harms_no_command() {
+    let world = World::new();
+    Holder::files(&world);
+    let mounted = world.mount();
+    let mut holder = Holder::new(&world, &mounted);
+    world.sh("leasefs freeze t; leasefs renew t").ok();
+    assert_eq!(holder.what_works(), "");
+    world.sh("leasefs thaw t; fails 'nothing was thawed' leasefs thaw t").ok();
+    assert_eq!(holder.what_works(), EVERYTHING);
+    drop((holder, mounted));
+
+    let mut shell = world.shell();
+    shell.ask("(set -e; until test -e /tmp/stop; do cat other >copy; done) &");
+    world.sh("for i in 1 2 3; do leasefs freeze t; leasefs thaw t; done").ok();
+    assert_eq!(shell.ask("touch /tmp/stop; wait $!; echo $?"), "0");
+    drop(shell);
+    world.sh("leasefs freeze t; leasefs stop; leasefs run --name t -- true").exits(125).says("is frozen");
+}

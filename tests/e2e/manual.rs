@@ -4,13 +4,8 @@
 //! it prints. Each block starts in an empty folder.
 
 use std::fs;
-use std::path::{Path, PathBuf};
 
-use crate::world::World;
-
-fn repository() -> PathBuf {
-    Path::new(env!("CARGO_MANIFEST_DIR")).join("..")
-}
+use crate::world::{World, repository};
 
 fn blocks<'a>(page: &'a str, language: &'a str) -> impl Iterator<Item = &'a str> {
     page.split("```").skip(1).step_by(2).filter_map(move |block| block.strip_prefix(language)?.strip_prefix('\n'))
@@ -47,7 +42,9 @@ fn console_examples_print_what_the_manual_says() {
 fn example_manifests_are_granted() {
     let examples = fs::read_dir(repository().join("examples"))
         .unwrap()
-        .map(|entry| fs::read_to_string(entry.unwrap().path()).unwrap());
+        .map(|entry| entry.unwrap().path())
+        .filter(|path| path.extension().is_some_and(|ending| ending == "toml"))
+        .map(|path| fs::read_to_string(path).unwrap());
     let pages = pages();
     let in_manual = pages
         .iter()

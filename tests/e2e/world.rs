@@ -180,6 +180,12 @@ impl World {
         fs::write(self.root().join("m.toml"), text).unwrap();
     }
 
+    /// Gives the next broker this config.
+    pub fn configure(&self, config: &str) {
+        self.sh("mkdir -p $LEASEFS_HOME; leasefs stop").ok();
+        fs::write(self.state.join("config.toml"), config).unwrap();
+    }
+
     pub fn changes(&self) -> String {
         self.sh("leasefs diff t --name-status").ok().replace('\t', " ").trim_end().replace('\n', ", ")
     }
@@ -203,8 +209,12 @@ impl World {
 
     /// A shell that stays running in the sandbox of the task `t`.
     pub fn shell(&self) -> Shell {
+        self.shell_with("--name t")
+    }
+
+    pub fn shell_with(&self, options: &str) -> Shell {
         let mut process = self
-            .command("exec leasefs run --name t -- bash 2>$WORLD/shell.log")
+            .command(&format!("exec leasefs run {options} -- bash 2>$WORLD/shell.log"))
             .stdin(Stdio::piped())
             .stdout(Stdio::piped())
             .spawn()
@@ -216,7 +226,11 @@ impl World {
 
     /// A connection to the running broker, in the orchestrator's role.
     pub async fn orchestrator(&self) -> Channel {
-        let socket = self.state.join("orchestrator.sock");
+        self.channel("orchestrator.sock").await
+    }
+
+    pub async fn channel(&self, socket: &str) -> Channel {
+        let socket = self.state.join(socket);
         let connector = tower::service_fn(move |_| {
             let socket = socket.clone();
             async move { tokio::net::UnixStream::connect(socket).await.map(TokioIo::new) }
@@ -245,6 +259,17 @@ impl Drop for World {
             assert!(!log.contains("panicked"), "{log}");
         }
     }
+}
+
+pub fn repository() -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("..")
+}
+
+/// A program that `tests/run` has installed under the build folder.
+pub fn tool(path: &str) -> String {
+    let path = Path::new(env!("CARGO_TARGET_TMPDIR")).join(path);
+    assert!(path.exists(), "{} is missing; tests/run installs it", path.display());
+    quoted(&path.to_string_lossy())
 }
 
 pub fn quoted(text: &str) -> String {

@@ -6,14 +6,14 @@ use std::time::Duration;
 
 use leasefs_proto::v1;
 
+use super::call::Call;
 use super::streams::Sink;
 use crate::audit::Query;
-use crate::broker::Broker;
 use crate::error::{Doing, Error, Result};
 
 const FOLLOW_INTERVAL: Duration = Duration::from_millis(100);
 
-pub fn read(broker: &Broker, request: v1::ReadAuditRequest, sink: &Sink<v1::ReadAuditResponse>) -> Result<()> {
+pub fn read(broker: &Call, request: v1::ReadAuditRequest, sink: &Sink<v1::ReadAuditResponse>) -> Result<()> {
     let v1::ReadAuditRequest { task, path, kinds, since_ms, after_seq, limit, follow } = request;
     let kinds = serde_json::from_value(kinds.into())
         .map_err(|error| Error::Invalid(format!("that is no kind of record: {error}")))?;
@@ -34,9 +34,13 @@ pub fn read(broker: &Broker, request: v1::ReadAuditRequest, sink: &Sink<v1::Read
     }
 }
 
-pub fn verify(broker: &Broker, request: v1::VerifyAuditRequest) -> Result<v1::VerifyAuditResponse> {
+pub fn verify(broker: &Call, request: v1::VerifyAuditRequest) -> Result<v1::VerifyAuditResponse> {
     Ok(match broker.audit.verify(request.checkpoint.as_deref()).doing(|| "read the audit record".into())? {
         Ok((first, last)) => v1::VerifyAuditResponse { first, last, fault: String::new() },
         Err(fault) => v1::VerifyAuditResponse { fault, ..Default::default() },
     })
+}
+
+pub fn checkpoint(broker: &Call, _: v1::CheckpointAuditRequest) -> Result<v1::CheckpointAuditResponse> {
+    Ok(v1::CheckpointAuditResponse { checkpoint: broker.audit.checkpoint().doing(|| "sign the audit record".into())? })
 }

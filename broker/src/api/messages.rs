@@ -1,14 +1,39 @@
-//! The broker's own types, as the API's messages.
+//! Between the broker's own types and the API's messages.
 
 use std::io;
+use std::ops::Range;
 
 use leasefs_proto::v1;
+use leasefs_schema::TaskName;
 
 use crate::asks::Ask;
+use crate::broker::task_name;
 use crate::database::Receipt;
-use crate::gate::{Change, ChangeSet, FOLDER_MODE, MountChanges, Outcome, count_lines};
+use crate::error::{Error, Result};
+use crate::gate::{Change, ChangeSet, FOLDER_MODE, MountChanges, Outcome, Selection, count_lines};
 use crate::lease::Ended;
 use crate::task::Task;
+
+pub fn selection(selection: Option<v1::Selection>) -> Result<(TaskName, Selection)> {
+    let v1::Selection { task, paths, branch } = selection.unwrap_or_default();
+    Ok((task_name(&task)?, Selection { paths, branch }))
+}
+
+pub fn page_token(number: u64, text: &str) -> String {
+    format!("{number}:{text}")
+}
+
+pub fn read_page_token(token: &str) -> Result<(u64, &str)> {
+    let read = token.split_once(':').and_then(|(number, text)| Some((number.parse().ok()?, text)));
+    let unknown = || Error::Invalid("that is no page token\nUse the last page's `next_page_token`, or none.".into());
+    if token.is_empty() { Ok((0, "")) } else { read.ok_or_else(unknown) }
+}
+
+pub fn usage(task: &Task) -> v1::Usage {
+    let meter = task.meter();
+    let (used, limit) = (meter.used(), meter.limit);
+    v1::Usage { bytes: used.bytes, max_bytes: limit.bytes, files: used.files, max_files: limit.files }
+}
 
 pub fn task(task: &Task) -> v1::Task {
     let grant = task.grant();
@@ -17,6 +42,7 @@ pub fn task(task: &Task) -> v1::Task {
         Ok(()) => v1::TaskState::Active,
         Err(Ended::Expired { .. }) => v1::TaskState::Expired,
         Err(Ended::Lapsed) => v1::TaskState::Lapsed,
+        Err(Ended::Frozen) => v1::TaskState::Frozen,
         Err(Ended::Revoked) => v1::TaskState::Revoked,
     };
     let mounts = manifest.mounts.iter().map(|mount| v1::Mount {
@@ -32,7 +58,10 @@ pub fn task(task: &Task) -> v1::Task {
         state: state.into(),
         mounted: task.is_mounted(),
         created_ms: grant.row.created_ms,
-        expires_ms: grant.claims.expires_ms,
+        expires_ms: task.lease.terms().expiry.wall_ms(),
+        granted_ms: grant.claims.issued_ms,
+        parent: task.parent.as_ref().map(|parent| parent.name.to_string()).unwrap_or_default(),
+        issuer: grant.row.issuer.clone().unwrap_or_default(),
         mounts: mounts.collect(),
         default_manifest: grant.row.default_manifest,
         workflow: manifest.workflow.clone(),
@@ -55,7 +84,12 @@ pub fn receipt(Receipt { digest, message, committed_ms, envelope, .. }: Receipt)
     v1::Receipt { digest, message, committed_ms, envelope }
 }
 
-pub fn change_set(set: &ChangeSet, with_lines: bool) -> io::Result<v1::ChangeSet> {
+pub fn change_set(set: &ChangeSet) -> io::Result<v1::ChangeSet> {
+    page_of_changes(set, 0..u64::MAX, false)
+}
+
+pub fn page_of_changes(set: &ChangeSet, page: Range<u64>, with_lines: bool) -> io::Result<v1::ChangeSet> {
+    let mut number = 0;
     let mut message = v1::ChangeSet {
         digest: set.digest(),
         unlanded: set.unlanded.clone(),
@@ -65,7 +99,10 @@ pub fn change_set(set: &ChangeSet, with_lines: bool) -> io::Result<v1::ChangeSet
     };
     for mount in &set.mounts {
         for listed in mount.changes.iter().filter(|change| !change.implied) {
-            message.changes.push(change(mount, listed, with_lines && set.tip.is_none())?);
+            if page.contains(&number) {
+                message.changes.push(change(mount, listed, with_lines && set.tip.is_none())?);
+            }
+            number += 1;
         }
         message.left_out.extend(mount.left_out.iter().map(|((path, reason), counts)| v1::LeftOut {
             mount: mount.label.clone(),
@@ -74,6 +111,9 @@ pub fn change_set(set: &ChangeSet, with_lines: bool) -> io::Result<v1::ChangeSet
             written: counts.written,
             deleted: counts.deleted,
         }));
+    }
+    if number > page.end {
+        message.next_page_token = page_token(page.end, &message.digest);
     }
     Ok(message)
 }

@@ -6,7 +6,7 @@ use tokio::sync::mpsc;
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Response, Status};
 
-use crate::broker::{Broker, Busy};
+use super::call::Call;
 use crate::error::Result;
 
 const CHUNK_BYTES: usize = 256 << 10;
@@ -16,17 +16,16 @@ pub type Stream<T> = ReceiverStream<Result<T, Status>>;
 pub struct Sink<T>(mpsc::Sender<Result<T, Status>>);
 
 pub fn serve<I: Send + 'static, T: Send + 'static>(
-    busy: Busy,
+    call: Call,
     request: I,
-    handle: fn(&Broker, I, &Sink<T>) -> Result<()>,
+    handle: fn(&Call, I, &Sink<T>) -> Result<()>,
 ) -> Response<Stream<T>> {
     let (sender, receiver) = mpsc::channel(4);
     tokio::task::spawn_blocking(move || {
         let sink = Sink(sender);
-        if let Err(error) = handle(&busy, request, &sink)
-            && !sink.is_closed()
-        {
-            sink.0.blocking_send(Err(error.into())).ok();
+        let outcome = handle(&call, request, &sink);
+        if let Err(status) = call.conclude(if sink.is_closed() { Ok(()) } else { outcome }) {
+            sink.0.blocking_send(Err(status)).ok();
         }
     });
     Response::new(ReceiverStream::new(receiver))

@@ -24,6 +24,13 @@ pub enum Kind {
     Checkpoint,
 }
 
+impl Kind {
+    pub(super) fn name(self) -> &'static str {
+        ["grant", "read", "change", "refusal", "approval", "commit", "revocation", "discard", "checkpoint"]
+            [self as usize]
+    }
+}
+
 type Text<'a> = Cow<'a, str>;
 
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]

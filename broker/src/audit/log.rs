@@ -11,6 +11,7 @@ use parking_lot::Mutex;
 
 use super::{Entry, Kind};
 use crate::disk;
+use crate::metrics::METRICS;
 use crate::time::now_ms;
 
 pub(super) const CHECKPOINT_INTERVAL: u64 = 1000;
@@ -188,6 +189,7 @@ impl Audit {
         }
         *len += tail.line.len() as u64;
         tail.head = head;
+        METRICS.count_record(entry.kind.name());
         if entry.kind == Kind::Checkpoint {
             tail.last_checkpoint = seq;
         }

@@ -1,7 +1,9 @@
 //! Changing the access of a task that has been granted, also while it runs.
 
+use std::collections::HashSet;
 use std::os::unix::ffi::OsStrExt;
 use std::sync::Arc;
+use std::time::Duration;
 
 use leasefs_schema::text::quote_path;
 use leasefs_schema::{Amendment, TaskName, Token};
@@ -11,14 +13,16 @@ use crate::asks::Answer;
 use crate::audit::{Entry, Kind};
 use crate::error::{Error, Result};
 use crate::gate::Selection;
-use crate::lease::Ended;
-use crate::task::{Grant, Task};
+use crate::lease::{Ended, FREEZING_TIME, Terms};
+use crate::task::Task;
 
 /// Which tasks a request is about.
 pub enum Target {
     Task(TaskName),
     Agent(String),
     Workflow(String),
+    /// The id of the key that signed them.
+    Issuer(String),
     All,
 }
 
@@ -27,6 +31,7 @@ impl Broker {
         let is_meant = |task: &Arc<Task>| match target {
             Target::Agent(agent) => task.grant().claims.manifest.agent == *agent,
             Target::Workflow(workflow) => task.grant().claims.manifest.workflow == *workflow,
+            Target::Issuer(key) => task.grant().row.issuer.as_ref() == Some(key),
             Target::Task(_) | Target::All => true,
         };
         match target {
@@ -35,20 +40,61 @@ impl Broker {
         }
     }
 
+    /// These tasks, and all that were delegated from them.
+    pub fn with_delegates(&self, mut tasks: Vec<Arc<Task>>) -> Result<Vec<Arc<Task>>> {
+        let mut known: HashSet<String> = tasks.iter().map(|task| task.id.clone()).collect();
+        for task in tasks.clone() {
+            tasks.extend(self.delegates(&task)?.into_iter().filter(|delegate| known.insert(delegate.id.clone())));
+        }
+        Ok(tasks)
+    }
+
     /// Starts the task's lease afresh. Its token's end does not move.
     pub fn renew(&self, task: &Task) -> Result<()> {
         if let Err(ended @ (Ended::Expired { .. } | Ended::Revoked)) = task.lease.check() {
             return Err(Error::Precondition(ended.explain(&task.name)));
         }
-        let terms = task.lease.renew();
+        self.change_terms(task, Terms::renew)
+    }
+
+    fn change_terms(&self, task: &Task, change: fn(&mut Terms)) -> Result<()> {
+        // Held so that two changes are saved in the order in which they were made.
+        let saving = self.saving_terms.lock();
+        let terms = task.lease.change(change);
         task.wake_sessions();
-        self.gate.database.save_terms(&task.id, terms)
+        let saved = self.gate.database.save_terms(&task.id, terms);
+        drop(saving);
+        self.delegates(task)?.iter().for_each(|delegate| delegate.wake_sessions());
+        saved
+    }
+
+    /// Pauses the tasks until they are thawed. When it returns, their access has ended.
+    pub fn freeze(&self, tasks: &[Arc<Task>]) -> Result<()> {
+        let saved: Vec<_> = tasks.iter().map(|task| self.change_terms(task, Terms::freeze)).collect();
+        tasks.iter().for_each(|task| self.record_ending(task, Entry::new(Kind::Revocation, "freeze")));
+        std::thread::sleep(FREEZING_TIME + Duration::from_millis(1));
+        self.with_delegates(tasks.to_vec())?.iter().try_for_each(|task| task.flush(|_| true))?;
+        saved.into_iter().collect()
+    }
+
+    pub fn thaw(&self, task: &Task, person: &str) -> Result<()> {
+        task.grant().record(&self.audit, Entry::new(Kind::Grant, "thaw").with_detail(format!("by {person}")))?;
+        self.change_terms(task, |terms| terms.freeze = None)
     }
 
     /// Grants or withdraws single paths. The task's token stays good.
     pub fn amend(&self, name: &TaskName, amendment: Amendment, paths: &Selection) -> Result<()> {
+        let task = self.task(name)?;
+        let _family = task.family.lock();
+        let amended = self.amend_one(name, amendment, paths);
+        let follow = |delegate: &Arc<Task>| delegate.work().and_then(|mut work| work.amend_grant(work.rebound()));
+        // One that fails must not keep the others from following.
+        self.delegates(&task)?.iter().map(follow).fold(amended, Result::and)
+    }
+
+    fn amend_one(&self, name: &TaskName, amendment: Amendment, paths: &Selection) -> Result<()> {
         self.with_work(name, |work| {
-            let mut grant = Grant::clone(&work.grant);
+            let mut grant = work.rebound();
             let mounts = &mut grant.claims.manifest.mounts;
             let authored = mounts.iter().take_while(|mount| !mount.is_implicit()).count();
             let (selected, mut amended) = (paths.resolve(&mounts[..authored])?, Vec::new());
@@ -72,8 +118,10 @@ impl Broker {
                 }
             }
             grant.row.token = Token::sign(&grant.claims, &self.gate.key);
+            let saving = self.saving_terms.lock();
             grant.row.terms = work.task.lease.terms();
-            let saved = self.gate.database.save_task(&grant.row);
+            let saved = self.gate.database.save_task(&grant.row, None);
+            drop(saving);
             // A withdrawal that cannot be saved still holds for the running mount.
             let applied =
                 if saved.is_ok() || amendment == Amendment::Withdraw { work.amend_grant(grant) } else { Ok(()) };
@@ -92,8 +140,7 @@ impl Broker {
     ) -> Result<()> {
         let task = self.task(name)?;
         let (grant, waiting) = (task.grant(), task.asks.list());
-        let mounts: Vec<_> =
-            grant.claims.manifest.mounts.iter().filter(|mount| !mount.is_implicit()).cloned().collect();
+        let mounts: Vec<_> = grant.claims.manifest.authored_mounts().cloned().collect();
         let selected = mounts.iter().zip(paths.resolve(&mounts)?);
         let files: Vec<_> =
             selected.flat_map(|(mount, paths)| paths.into_iter().map(|path| path.under(&mount.store))).collect();

@@ -2,9 +2,11 @@
 
 mod access;
 mod grants;
+mod keys;
 mod resolve;
+mod tokens;
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::time::{Duration, Instant};
@@ -42,6 +44,7 @@ pub struct Broker {
     loaded: Mutex<HashMap<TaskName, (Arc<Task>, Instant)>>,
     /// Held while a task is made, so that two grants of a new name make one task.
     creating: Mutex<()>,
+    saving_terms: Mutex<()>,
     /// How many requests and mounts are under way, and when the last one ended.
     activity: Mutex<(usize, Instant)>,
 }
@@ -82,10 +85,12 @@ impl Broker {
             state,
             loaded: Mutex::default(),
             creating: Mutex::default(),
+            saving_terms: Mutex::default(),
             activity: Mutex::new((0, Instant::now())),
         };
-        for row in broker.gate.database.tasks()? {
-            if Gate::has_interrupted_commit(&broker.state.task(&row.id))
+        for name in broker.gate.database.task_names((0, ""), u32::MAX)? {
+            if let Some(row) = broker.gate.database.task(&name)?
+                && Gate::has_interrupted_commit(&broker.state.task(&row.id))
                 && let Err(error) = broker.with_work(&row.name, |_| Ok(()))
             {
                 tracing::error!(task = %row.name, %error, "an interrupted commit is still unfinished");
@@ -107,32 +112,55 @@ impl Broker {
     }
 
     pub fn task(&self, name: &TaskName) -> Result<Arc<Task>> {
-        let mut loaded = self.loaded.lock();
-        let task = match loaded.remove(name) {
-            Some((task, _)) => task,
-            None => {
-                let row = self.gate.database.task(name)?.ok_or_else(|| Error::NoTask(name.clone()))?;
-                Arc::new(Task::new(&self.state, &self.audit, self.verified(row)?))
-            }
-        };
+        self.load(&mut self.loaded.lock(), name)
+    }
+
+    fn load(&self, loaded: &mut HashMap<TaskName, (Arc<Task>, Instant)>, name: &TaskName) -> Result<Arc<Task>> {
+        if let Some((task, used)) = loaded.get_mut(name) {
+            *used = Instant::now();
+            return Ok(task.clone());
+        }
+        let database = &self.gate.database;
+        let row = database.task(name)?.ok_or_else(|| Error::NoTask(name.clone()))?;
+        let parent = row.parent.as_ref().map(|id| database.task_by_id(id)).transpose()?.flatten();
+        let parent = parent.map(|parent| self.load(loaded, &parent.name)).transpose()?;
+        let verified = row.token.verify(&self.gate.key.verifying_key());
+        let mut claims = verified.doing(|| format!("trust the stored grant of task {name}"))?.claims;
+        parent.iter().for_each(|parent| claims.manifest.bound_by(&parent.grant().claims.manifest));
+        let grant = Grant { committed: database.committed(&row.id)?, row, claims };
+        let task = Arc::new(Task::new(&self.state, &self.audit, grant, parent));
         loaded.insert(name.clone(), (task.clone(), Instant::now()));
         Ok(task)
     }
 
-    pub fn tasks(&self) -> Result<Vec<Arc<Task>>> {
-        let existing = |row: TaskRow| match self.task(&row.name) {
-            Err(Error::NoTask(_)) => None,
-            task => Some(task),
-        };
-        self.gate.database.tasks()?.into_iter().filter_map(existing).collect()
+    /// Those of the named tasks that still exist.
+    pub fn existing(&self, names: Vec<TaskName>) -> Result<Vec<Arc<Task>>> {
+        names.iter().map(|name| self.task(name)).filter(|task| !matches!(task, Err(Error::NoTask(_)))).collect()
     }
 
-    fn verified(&self, row: TaskRow) -> Result<Grant> {
-        let claims = row
-            .token
-            .verify(&self.gate.key.verifying_key())
-            .doing(|| format!("trust the stored grant of task {}", row.name))?;
-        Ok(Grant { committed: self.gate.database.committed(&row.id)?, row, claims })
+    pub fn tasks(&self) -> Result<Vec<Arc<Task>>> {
+        self.existing(self.gate.database.task_names((0, ""), u32::MAX)?)
+    }
+
+    /// The tasks in memory, which include all that are mounted.
+    pub fn loaded_tasks(&self) -> Vec<Arc<Task>> {
+        self.loaded.lock().values().map(|(task, _)| task.clone()).collect()
+    }
+
+    /// The tasks that were delegated from this one, each after its parent.
+    pub fn delegates(&self, task: &Task) -> Result<Vec<Arc<Task>>> {
+        self.existing(self.gate.database.delegates(&task.id)?)
+    }
+
+    /// Puts on the meters all that draws on the same quotas as `task`, but for the task itself.
+    pub fn load_relatives(&self, task: &Task) -> Result<()> {
+        let root = task.root();
+        let delegates = self.delegates(root)?;
+        let relatives = delegates.iter().map(Arc::as_ref).chain([root]).filter(|relative| relative.id != task.id);
+        relatives.into_iter().try_for_each(|relative| match relative.work() {
+            Err(Error::NoTask(_)) => Ok(()),
+            work => work?.load_all(),
+        })
     }
 
     /// Runs `action` with the task's work lock, and with no commit of the task half done.
@@ -145,6 +173,12 @@ impl Broker {
 
     /// Returns the commits and stashes that went with the task.
     pub fn discard(&self, name: &TaskName) -> Result<Vec<String>> {
+        let task = self.task(name)?;
+        let _family = task.family.lock();
+        let delegates = self.delegates(&task)?;
+        if !delegates.is_empty() {
+            self.revoke(&delegates);
+        }
         self.with_work(name, |work| {
             let task = work.task;
             Task::end_sessions(&[task], |name| format!("task {name} was discarded"));
@@ -164,7 +198,7 @@ impl Broker {
     }
 
     pub fn end_all_sessions(&self, reason: &str) {
-        let tasks: Vec<_> = self.loaded.lock().values().map(|(task, _)| task.clone()).collect();
+        let tasks = self.loaded_tasks();
         Task::end_sessions(&tasks.iter().map(Arc::as_ref).collect::<Vec<_>>(), |_| reason.into());
     }
 
@@ -174,20 +208,28 @@ impl Broker {
         if let Err(error) = self.audit.prune(self.config.keep_audit.0) {
             tracing::warn!(%error, "old audit records could not be deleted");
         }
+        if let Err(error) = self.gate.database.prune_answers() {
+            tracing::warn!(%error, "old answers could not be deleted");
+        }
         self.unload_idle_tasks();
     }
 
     fn unload_idle_tasks(&self) {
-        let is_idle = |_: &TaskName, (task, used): &mut (Arc<Task>, Instant)| {
+        let mut loaded = self.loaded.lock();
+        let is_busy = |(task, used): &&(Arc<Task>, Instant)| task.is_mounted() || used.elapsed() <= UNLOAD_AFTER;
+        // Unloading a task takes it off the meter that its relatives draw on.
+        let busy: HashSet<String> = loaded.values().filter(is_busy).map(|(task, _)| task.root().id.clone()).collect();
+        let is_idle = |_: &TaskName, (task, _): &mut (Arc<Task>, Instant)| {
             // A revocation that could not be saved exists only here.
             let is_unsaved = || {
                 task.lease.check() == Err(Ended::Revoked)
                     && !matches!(self.gate.database.task(&task.name), Ok(Some(TaskRow { revoked: true, .. })))
             };
-            Arc::strong_count(task) == 1 && used.elapsed() > UNLOAD_AFTER && !is_unsaved()
+            Arc::strong_count(task) == 1 && !busy.contains(&task.root().id) && !is_unsaved()
         };
         // Collected, so that they are freed after the lock is released.
-        let _idle: Vec<_> = self.loaded.lock().extract_if(is_idle).collect();
+        let _idle: Vec<_> = loaded.extract_if(is_idle).collect();
+        drop(loaded);
     }
 
     /// They are caches, so failing to delete one loses nothing.

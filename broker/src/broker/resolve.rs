@@ -26,14 +26,22 @@ pub struct Resolver<'a> {
     pub state: &'a StateFolder,
 }
 
+/// A manifest as its author meant it.
+pub struct Authored {
+    pub manifest: Manifest,
+    pub is_default: bool,
+    /// The name and text of its file.
+    pub file: Option<(String, String)>,
+}
+
 impl Resolver<'_> {
-    /// The manifest as its author meant it, and whether it is the default one.
-    pub fn authored(&self, earlier: Option<&Grant>) -> Result<(Manifest, bool)> {
-        let manifest = match (&self.request.manifest, earlier) {
-            (Some(file), _) => self.parse(ManifestFile { name: &file.name, text: &file.text })?,
-            (None, None) => return Ok((self.default_manifest()?, true)),
+    pub fn authored(&self, earlier: Option<&Grant>) -> Result<Authored> {
+        let file = match (&self.request.manifest, earlier) {
+            (Some(file), _) => file,
+            (None, None) => return Ok(Authored { manifest: self.default_manifest()?, is_default: true, file: None }),
             (None, Some(earlier)) => return Ok(continued(earlier)),
         };
+        let manifest = self.parse(ManifestFile { name: &file.name, text: &file.text })?;
         let earlier_mounts = earlier.iter().flat_map(|earlier| &earlier.claims.manifest.mounts);
         for old in earlier_mounts.filter(|mount| !mount.is_implicit()) {
             if !manifest.mounts.iter().any(|new| (&new.name, &new.store) == (&old.name, &old.store)) {
@@ -43,7 +51,7 @@ impl Resolver<'_> {
                 )));
             }
         }
-        Ok((manifest, false))
+        Ok(Authored { manifest, is_default: false, file: Some((file.name.clone(), file.text.clone())) })
     }
 
     fn directory(&self) -> Result<&Path> {
@@ -133,17 +141,28 @@ impl Resolver<'_> {
         real.into_os_string().into_string().map_err(|_| format!("the path {shown} is not valid UTF-8; rename it"))
     }
 
-    /// Adds the mounts that every task gets, and prepares what its home starts with.
-    pub fn add_implicit(&self, manifest: &mut Manifest, task_folder: &Path) -> Result<()> {
-        let toolchains = self.request.toolchains.iter().filter(|_| manifest.toolchains);
-        for toolchain in toolchains.collect::<Vec<_>>() {
-            let mount = self.toolchain_mount(toolchain, &manifest.mounts)?;
-            manifest.mounts.extend(mount);
+    /// Adds the mounts that every task gets, and prepares what its home starts with. A delegate's
+    /// are like its parent's.
+    pub fn add_implicit(&self, manifest: &mut Manifest, task_folder: &Path, parent: Option<&Manifest>) -> Result<()> {
+        let inherited = parent.iter().flat_map(|parent| &parent.mounts).filter(|mount| mount.is_implicit());
+        let (parents_home, parents_toolchains): (Vec<_>, Vec<_>) =
+            inherited.cloned().partition(|mount| mount.name == HOME);
+        if manifest.toolchains {
+            manifest.mounts.extend(parents_toolchains);
+            for toolchain in &self.request.toolchains {
+                let mount = self.toolchain_mount(toolchain, &manifest.mounts)?;
+                manifest.mounts.extend(mount);
+            }
         }
-        let home = self.home();
-        if manifest.mounts.iter().any(|mount| home.starts_with(&mount.at)) {
+        let home = parents_home.first().map_or(self.home(), |home| Path::new(&home.at));
+        if manifest.mounts.iter().any(|mount| home.starts_with(&mount.at))
+            || parent.is_some() && parents_home.is_empty()
+        {
             return Ok(());
         }
+        let parents_config = |home: &Mount| fs::read_to_string(Path::new(&home.store).join(".gitconfig")).ok();
+        let git_config =
+            parents_home.first().and_then(parents_config).unwrap_or_else(|| self.request.git_config.clone());
         let seed = task_folder.join("home");
         let prepare = || -> io::Result<()> {
             create_private_folder(&seed)?;
@@ -151,11 +170,7 @@ impl Resolver<'_> {
             for inside in manifest.mounts.iter().filter_map(|mount| Path::new(&mount.at).strip_prefix(home).ok()) {
                 create_private_folder(&seed.join(inside))?;
             }
-            if self.request.git_config.is_empty() {
-                Ok(())
-            } else {
-                fs::write(seed.join(".gitconfig"), &self.request.git_config)
-            }
+            if git_config.is_empty() { Ok(()) } else { fs::write(seed.join(".gitconfig"), &git_config) }
         };
         prepare().doing(|| "make the task's home".into())?;
         let (store, at) = (seed.to_string_lossy().into_owned(), home.to_string_lossy().into_owned());
@@ -193,10 +208,10 @@ impl Resolver<'_> {
     }
 }
 
-fn continued(earlier: &Grant) -> (Manifest, bool) {
+fn continued(earlier: &Grant) -> Authored {
     let mut manifest = earlier.claims.manifest.clone();
     manifest.mounts.retain(|mount| !mount.is_implicit());
-    (manifest, earlier.row.default_manifest)
+    Authored { manifest, is_default: earlier.row.default_manifest, file: earlier.row.manifest_file.clone() }
 }
 
 /// Catches another user's home, as under `sudo`. Containers keep projects right under `/home` too.

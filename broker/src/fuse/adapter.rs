@@ -523,7 +523,7 @@ impl Filesystem for Adapter {
             reply,
             |workspace, _| Ok((workspace.overlay.meter().clone(), workspace.overlay.room_on_disk()?)),
             |reply, (meter, room_on_disk)| {
-                let (limit, free) = (meter.limit, meter.limit - meter.used());
+                let (limit, free) = (meter.limit, meter.free());
                 let blocks = |bytes| bytes / u64::from(BLOCK_BYTES);
                 let (total, unused, usable) =
                     (blocks(limit.bytes), blocks(free.bytes), blocks(free.bytes.min(room_on_disk)));

@@ -17,6 +17,7 @@ use super::Session;
 use super::spin::Spinner;
 use crate::asks::{Answer, Ask, Asks};
 use crate::error::{FsError, FsResult};
+use crate::metrics::METRICS;
 use crate::quota::Meter;
 use crate::workspace::{Stale, Workspace};
 
@@ -79,6 +80,7 @@ impl Dispatcher {
 
     /// Notes which process the next operation is for.
     pub fn on(self: &Arc<Self>, request: &fuser::Request) -> &Arc<Self> {
+        METRICS.file_operations.inc();
         self.caller.store(request.pid(), Ordering::Relaxed);
         self
     }

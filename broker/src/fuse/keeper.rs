@@ -19,7 +19,7 @@ use rustix::time::{Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags};
 use super::Session;
 use super::adapter::{Adapter, os_name};
 use super::dispatch::{Asking, Dispatcher};
-use crate::lease::{Ended, Outlook};
+use crate::lease::Outlook;
 use crate::overlay::Ino;
 use crate::store::watch::HostEvents;
 use crate::workspace::{Stale, Workspace};
@@ -107,7 +107,11 @@ impl Keeper<'_> {
                 break;
             }
             self.follow_host();
-            self.session.answer_flushes(|| self.update(|_| ()));
+            let session = self.session;
+            session.answer_flushes(|| {
+                self.follow_lease(task);
+                self.update(|_| ());
+            });
         }
         if let Err(ended) = self.session.lease.check() {
             self.session.tell_client(Event::Ended(ended.explain(task)));
@@ -124,11 +128,11 @@ impl Keeper<'_> {
             _ => Standing::Active,
         };
         let before = std::mem::replace(&mut self.standing, standing);
-        match (before, standing, ending) {
-            (Standing::Active, Standing::Active, _) => {}
-            (_, Standing::Active, _) => self.session.tell_client(Event::Resumed(Resumed {})),
-            (Standing::Active, _, Ended::Lapsed) => self.session.tell_client(Event::Paused(ending.explain(task))),
-            (_, _, Ended::Lapsed) => {}
+        match (before, standing) {
+            (Standing::Active, Standing::Active) => {}
+            (_, Standing::Active) => self.session.tell_client(Event::Resumed(Resumed {})),
+            (Standing::Active, _) if ending.is_pause() => self.session.tell_client(Event::Paused(ending.explain(task))),
+            _ if ending.is_pause() => {}
             _ => self.session.tell_client(Event::Ended(ending.explain(task))),
         }
         match standing {

@@ -14,7 +14,7 @@ use prost::Message;
 use rustix::event::{PollFd, PollFlags, Timespec};
 
 use crate::error::{FsError, FsResult};
-use crate::lease::{Ended, Lease};
+use crate::lease::Lease;
 use crate::store::watch::Inbox;
 
 const DRAIN_TIME: Duration = Duration::from_secs(2);
@@ -75,7 +75,7 @@ impl Session {
 
     /// Whether the mount is over for good. A lapse is not that.
     pub(super) fn is_ending(&self) -> bool {
-        self.ending.load(Ordering::SeqCst) || self.lease.check().is_err_and(|ended| ended != Ended::Lapsed)
+        self.ending.load(Ordering::SeqCst) || self.lease.check().is_err_and(|ended| !ended.is_pause())
     }
 
     pub(super) fn is_closed(&self) -> bool {

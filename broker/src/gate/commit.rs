@@ -18,6 +18,7 @@ use crate::database::{Database, Receipt};
 use crate::error::{Doing, Result};
 use crate::store::plan::StepError;
 use crate::task::{SharedWorkspace, Work};
+use crate::time::now_ms;
 use crate::workspace::Workspace;
 
 pub struct Gate {
@@ -45,7 +46,7 @@ struct Reviewed {
 
 impl Reviewed {
     fn of(work: &mut Work) -> Result<Self> {
-        let mounts: Vec<Mount> = work.mounts().into_iter().filter(|mount| !mount.is_implicit()).collect();
+        let mounts = work.authored_mounts();
         let workspaces = mounts.iter().map(|mount| work.workspace(mount)).collect::<Result<_>>()?;
         work.collect_mapped_writes()?;
         Ok(Self { mounts, workspaces })
@@ -105,7 +106,7 @@ impl Gate {
         if !intent::is_pending(&work.task.folder) {
             return Ok(());
         }
-        let _turn = self.take_turn(&work.mounts());
+        let _turn = self.take_turn(&work.authored_mounts());
         if let Some(receipt) = intent::recover(work, &self.database)? {
             record_landing(work, &receipt);
             let reviewed = Reviewed::of(work)?;
@@ -165,6 +166,13 @@ impl Gate {
                 work.record(Entry::new(Kind::Refusal, "commit").because(reason).with_detail(changes.digest())).ok();
             }
         }
+        // The list is only a reminder, so it has no say in the outcome.
+        match &outcome {
+            Outcome::ApprovalNeeded(reason) => {
+                self.database.hold(&work.task.id, &changes.digest(), reason, now_ms()).ok()
+            }
+            _ => self.database.release(&work.task.id).ok(),
+        };
         Ok((outcome, changes))
     }
 
@@ -226,8 +234,7 @@ impl Gate {
     }
 
     fn take_turn(&self, mounts: &[Mount]) -> Turn<'_> {
-        let wanted: Vec<String> =
-            mounts.iter().filter(|mount| !mount.is_implicit()).map(|mount| mount.store.clone()).collect();
+        let wanted: Vec<String> = mounts.iter().map(|mount| mount.store.clone()).collect();
         let overlap = |a: &String, b: &String| Path::new(a).starts_with(b) || Path::new(b).starts_with(a);
         let mut busy = self.busy_stores.lock();
         self.store_freed

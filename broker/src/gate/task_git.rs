@@ -128,7 +128,7 @@ pub fn save_landed_tips(work: &Work, tips: &[String]) -> io::Result<()> {
 /// A line for each commit and stash that exists in the task only.
 pub fn unlanded(work: &mut Work) -> Result<Vec<String>> {
     let mut lines = Vec::new();
-    for mount in work.mounts().iter().filter(|mount| !mount.is_implicit()) {
+    for mount in &work.authored_mounts() {
         let folders = TaskGit::all(&work.workspace(mount)?.lock()).doing(|| "read the task's git folder".into())?;
         for folder in folders {
             // A task that has broken its git folder must still be open to review.

@@ -42,7 +42,7 @@ pub fn judge(
     options: &CommitOptions,
     evidence: Evidence,
 ) -> Result<Result<Receipt, Outcome>> {
-    let claims = work.grant.row.token.verify(&key.verifying_key())?;
+    work.grant.row.token.verify(&key.verifying_key())?;
     let (name, digest) = (&work.task.name, changes.digest());
     if let Some(path) = changes.untouched.first() {
         return Err(Error::Invalid(format!(
@@ -73,10 +73,13 @@ pub fn judge(
         _ => None,
     };
 
-    let (size, before, quota) = (changes.size(), database.committed(&work.task.id)?, claims.manifest.quota);
-    let is_over_quota = size.bytes > quota.bytes.0
-        || quota.committed_bytes.is_some_and(|most| before.bytes.saturating_add(size.bytes) > most.0)
-        || quota.deletions.is_some_and(|most| size.deletions > 0 && before.deletions + size.deletions > most);
+    let (size, mut is_over_quota) = (changes.size(), false);
+    for task in work.task.lineage() {
+        let (before, quota) = (database.committed(&task.id)?, task.grant().claims.manifest.quota);
+        is_over_quota |= size.bytes > quota.bytes.0
+            || quota.committed_bytes.is_some_and(|most| before.bytes.saturating_add(size.bytes) > most.0)
+            || quota.deletions.is_some_and(|most| size.deletions > 0 && before.deletions + size.deletions > most);
+    }
     let reasons = [
         work.task.lease.check().err().map(|ended| ended.explain(name).lines().next().unwrap_or_default().to_owned()),
         changes.changes().any(|change| change.hold.is_some()).then(|| "some changes are held".into()),
@@ -108,5 +111,5 @@ pub fn judge(
             work.record(Entry::new(Kind::Commit, action).at(&path, None).because(&hold).with_detail(&digest[..12]))?;
         }
     }
-    Ok(Ok(receipt::sign(key, &claims, changes, &options.message, approver.as_deref(), &evidence.read)))
+    Ok(Ok(receipt::sign(key, &work.grant.claims, changes, &options.message, approver.as_deref(), &evidence.read)))
 }

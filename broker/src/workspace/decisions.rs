@@ -26,7 +26,8 @@ impl Workspace {
 
     /// What the task made is the task's to use.
     pub(super) fn on_node(&self, path: &RelPath, node: &Node, operation: Operation) -> Operation {
-        if node.is_own() && self.overlay.base(path).is_none() { Operation::UseOwn } else { operation }
+        let is_made = node.is_own() && self.overlay.base(path).is_none();
+        if is_made && !self.source.policy().is_for_call() { Operation::UseOwn } else { operation }
     }
 
     pub(super) fn may_touch(&self, path: &RelPath, node: &Node, operation: Operation) -> FsResult<Allowed> {
@@ -57,8 +58,8 @@ impl Workspace {
 
     /// Decides a new name at `path` in `folder`.
     pub(super) fn may_arrive(&self, folder: Ino, path: &RelPath, is_folder: bool) -> FsResult<Allowed> {
-        let made_by_task =
-            self.folder(folder)?.is_own() && path.parent().is_some_and(|above| self.overlay.base(&above).is_none());
+        let above = path.parent().unwrap_or_default();
+        let made_by_task = self.on_node(&above, self.folder(folder)?, Operation::Modify) == Operation::UseOwn;
         self.decide(path, self.arrival(path, is_folder, made_by_task))
     }
 
@@ -74,7 +75,8 @@ impl Workspace {
     /// The path of a file whose content came from under an `ask` rule.
     pub(super) fn asked_path(&self, ino: Ino) -> FsResult<Option<RelPath>> {
         let (node, policy) = (self.reach(ino)?, self.source.policy());
-        if !policy.has_asks() || node.kind() != store::Kind::File || node.tie == (Tie::Own { store_mode: None }) {
+        let is_made = node.tie == (Tie::Own { store_mode: None }) && (node.links.is_empty() || !policy.is_for_call());
+        if !policy.has_asks() || node.kind() != store::Kind::File || is_made {
             return Ok(None);
         }
         let named = node.links.iter().map(|(folder, name)| Ok(self.overlay.path(*folder)?.join(name)?));

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use leasefs_broker::StateFolder;
 use leasefs_proto::v1::target::By;
-use leasefs_proto::v1::{self, AmendRequest, Amendment, RenewRequest, RevokeRequest, Task};
+use leasefs_proto::v1::{self, AmendRequest, Amendment, FreezeRequest, RenewRequest, RevokeRequest, Task, ThawRequest};
 
 use super::review;
 use crate::args::Target;
@@ -18,7 +18,8 @@ fn by(target: Target) -> Option<v1::Target> {
         .task
         .map(|task| By::Task(task.to_string()))
         .or(target.agent.map(By::Agent))
-        .or(target.workflow.map(By::Workflow));
+        .or(target.workflow.map(By::Workflow))
+        .or(target.key.map(By::Key));
     Some(v1::Target { by: Some(by.unwrap_or(By::All(target.all))) })
 }
 
@@ -40,16 +41,35 @@ pub fn amend(client: &mut Client, task: &str, amendment: Amendment, paths: &[OsS
 
 pub fn renew(client: &mut Client, state: &StateFolder, target: Target) -> Result<()> {
     let tasks = client.call(async |broker| broker.renew(RenewRequest { target: by(target) }).await)?.tasks;
-    note(&(summed_up("renewed", &tasks, &state.path().display().to_string())? + "\n"));
-    Ok(())
+    report("renewed", &tasks, state)
+}
+
+pub fn freeze(client: &mut Client, state: &StateFolder, target: Target) -> Result<()> {
+    report(
+        "frozen",
+        &client.call(async |broker| broker.freeze(FreezeRequest { target: by(target) }).await)?.tasks,
+        state,
+    )
+}
+
+pub fn thaw(client: &mut Client, state: &StateFolder, target: Target) -> Result<()> {
+    report("thawed", &client.call(async |broker| broker.thaw(ThawRequest { target: by(target) }).await)?.tasks, state)
+}
+
+fn report(done: &str, tasks: &[Task], state: &StateFolder) -> Result<()> {
+    summed_up(done, tasks, &state.path().display().to_string()).map(|summary| note(&(summary + "\n")))
 }
 
 pub fn revoke(client: &mut Client, target: Target) -> Result<()> {
+    let key = target.key.clone();
     let response = client.call(async |broker| broker.revoke(RevokeRequest { target: by(target) }).await)?;
-    note(
-        &(summed_up("revoked", &response.tasks, &response.broker)?
-            + "\nThe work is kept; `leasefs diff TASK` shows it.\n"),
-    );
+    key.iter().for_each(|key| note(&format!("The broker at {} no longer trusts the key {key}.\n", response.broker)));
+    if key.is_none() || !response.tasks.is_empty() {
+        note(
+            &(summed_up("revoked", &response.tasks, &response.broker)?
+                + "\nThe work is kept; `leasefs diff TASK` shows it.\n"),
+        );
+    }
     if response.unstopped.is_empty() {
         Ok(())
     } else {

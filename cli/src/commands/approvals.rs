@@ -2,29 +2,37 @@
 
 use std::path::Path;
 
-use leasefs_proto::v1::{AnswerRequest, Ask, ListAsksRequest};
+use leasefs_proto::v1::{AnswerRequest, ListAsksRequest, ListAsksResponse};
+use leasefs_schema::receipt;
 use leasefs_schema::text::quote_path;
-use leasefs_schema::{receipt, token};
 use serde_json::Value;
 
 use super::review;
 use crate::args::AnswerSubject;
 use crate::client::Client;
 use crate::failure::{Failure, Result};
+use crate::input::{read_public_key, read_text};
 use crate::output::style::{note, print};
 use crate::output::{json, tasks};
 
-pub fn list(client: &mut Client, as_json: bool) -> Result<()> {
-    let asks = client.call(async |broker| broker.list_asks(ListAsksRequest {}).await)?.asks;
-    let line = |ask: &Ask| {
-        format!("{}  {}  (pid {}, {})\n", ask.task, quote_path(&ask.path), ask.pid, tasks::relative(ask.asked_ms))
-    };
-    match (as_json, asks.is_empty()) {
-        (true, _) => json::print(&asks.iter().map(json::ask).collect())?,
-        (false, true) => note("No task is waiting to open a file.\n"),
-        (false, false) => print(&asks.iter().map(line).collect::<String>())?,
+pub fn list(client: &mut Client, only_held: bool, as_json: bool) -> Result<()> {
+    let ListAsksResponse { asks, held } = client.call(async |broker| broker.list_asks(ListAsksRequest {}).await)?;
+    if as_json {
+        let list = if only_held { held.iter().map(json::held).collect() } else { asks.iter().map(json::ask).collect() };
+        return Ok(json::print(&list)?);
     }
-    Ok(())
+    let opens = asks.iter().filter(|_| !only_held).map(|ask| {
+        format!("{}  {}  (pid {}, {})\n", ask.task, quote_path(&ask.path), ask.pid, tasks::relative(ask.asked_ms))
+    });
+    let commits = held.iter().map(|held| {
+        let (reason, asked) = (tasks::one_line(&held.reason), tasks::relative(held.asked_ms));
+        format!("{}  --digest {}  ({reason}, {asked})\n", held.task, held.digest)
+    });
+    let lines: String = opens.chain(commits).collect();
+    if lines.is_empty() {
+        note("No task is waiting for an answer.\n");
+    }
+    Ok(print(&lines)?)
 }
 
 pub fn answer(client: &mut Client, subject: AnswerSubject, approve: bool, for_task: bool) -> Result<()> {
@@ -35,14 +43,9 @@ pub fn answer(client: &mut Client, subject: AnswerSubject, approve: bool, for_ta
 }
 
 pub fn verify_receipt(file: &Path, key_file: &Path) -> Result<()> {
-    let read = |path: &Path| {
-        std::fs::read_to_string(path).map_err(|error| Failure::new(format!("cannot read {}: {error}", path.display())))
-    };
-    let (shown, shown_key) = (file.display(), key_file.display());
-    let key = token::parse_key_id(&read(key_file)?)
-        .ok_or_else(|| Failure::new(format!("{shown_key} is not a broker's public key")))?;
-    let json: Value =
-        serde_json::from_str(&read(file)?).map_err(|error| Failure::new(format!("{shown} is not JSON: {error}")))?;
+    let (shown, shown_key, key) = (file.display(), key_file.display(), read_public_key(key_file)?);
+    let json: Value = serde_json::from_str(read_text("receipt", file, 1 << 30)?.trim_start_matches('\u{feff}'))
+        .map_err(|error| Failure::new(format!("{shown} is not JSON: {error}")))?;
     let statement = receipt::open(json.pointer("/receipt/envelope").unwrap_or(&json), &key);
     Ok(json::print(
         &statement

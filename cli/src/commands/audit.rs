@@ -59,10 +59,7 @@ fn host_path(path: &Path) -> Result<PathBuf> {
 }
 
 fn verify(client: &mut Client, checkpoint: Option<&Path>) -> Result<()> {
-    let read = |file: &Path| {
-        std::fs::read_to_string(file)
-            .map_err(|error| Failure::new(format!("cannot read the checkpoint {}: {error}", file.display())))
-    };
+    let read = |file| crate::input::read_text("checkpoint", file, 1 << 20);
     let request = VerifyAuditRequest { checkpoint: checkpoint.map(read).transpose()? };
     let response = client.call(async |broker| broker.verify_audit(request).await)?;
     match (response.fault.as_str(), response.last) {

@@ -7,44 +7,53 @@ mod audit;
 mod broker;
 mod review;
 mod run;
+mod signing;
 mod tasks;
 
 use leasefs_proto::v1::Amendment;
 
-use crate::args::{AnswerSubject, Command};
+use crate::args::{AnswerSubject, Command, KeyCommand};
 use crate::client::{Client, connect_or_start, state_folder};
 use crate::failure::Result;
 
 /// Returns the exit code.
 pub fn dispatch(command: Command) -> Result<u8> {
-    let state = state_folder()?;
-    let client = || Client::connect(&state);
+    // Some commands run where there is no broker and no state folder.
+    let state = state_folder;
+    let client = || Client::connect(&state()?);
     match command {
-        Command::Run(args) => return run::run(&state, args),
+        Command::Run(args) => return run::run(&state()?, args),
         Command::Ls { json } => tasks::list(&mut client()?, json),
         Command::Show { task, json } => tasks::show(&mut client()?, task.as_str(), json),
         Command::Diff(args) => review::diff(&mut client()?, &args),
         Command::Commit(args) => review::commit(&mut client()?, args),
         Command::Discard { task } => tasks::discard(&mut client()?, task.as_str()),
         Command::Grant { name, source } => tasks::print_token(&mut client()?, &name, &source),
-        Command::Mount(args) => connect_or_start(&state).and_then(|_| Ok(args.run(&state.attach_socket())?)),
+        Command::Delegate(args) => signing::delegate(args),
+        Command::Sign(args) => signing::sign(args),
+        Command::Key(KeyCommand::New { file }) => signing::new_key(&file),
+        Command::Key(KeyCommand::Trust { name, file }) => signing::trust(&mut client()?, name, &file),
+        Command::Key(KeyCommand::Retire { name }) => signing::retire(&mut client()?, name),
+        Command::Key(KeyCommand::Ls { json }) => signing::list(&mut client()?, json),
+        Command::Mount(args) => connect_or_start(&state()?).and_then(|_| Ok(args.run(&state()?.attach_socket())?)),
         Command::Allow { task, paths, write } => {
             access::amend(&mut client()?, task.as_str(), if write { Amendment::Write } else { Amendment::Read }, &paths)
         }
         Command::Withdraw { task, paths } => access::amend(&mut client()?, task.as_str(), Amendment::Withdraw, &paths),
-        Command::Approve { subject: AnswerSubject { task: None, .. }, json, .. } => {
-            approvals::list(&mut client()?, json)
+        Command::Approve { subject: AnswerSubject { task: None, .. }, held, json, .. } => {
+            approvals::list(&mut client()?, held, json)
         }
         Command::Approve { subject, always, .. } => approvals::answer(&mut client()?, subject, true, always),
         Command::Deny(subject) => approvals::answer(&mut client()?, subject, false, false),
-        Command::VerifyReceipt { file, key } => {
-            approvals::verify_receipt(&file, &key.unwrap_or_else(|| state.public_key()))
-        }
-        Command::Renew(target) => access::renew(&mut client()?, &state, target),
+        Command::VerifyReceipt { file, key: Some(key) } => approvals::verify_receipt(&file, &key),
+        Command::VerifyReceipt { file, key: None } => approvals::verify_receipt(&file, &state()?.public_key()),
+        Command::Renew(target) => access::renew(&mut client()?, &state()?, target),
         Command::Revoke(target) => access::revoke(&mut client()?, target),
+        Command::Freeze(target) => access::freeze(&mut client()?, &state()?, target),
+        Command::Thaw(target) => access::thaw(&mut client()?, &state()?, target),
         Command::Audit(args) => audit::audit(&mut client()?, args),
-        Command::Serve { on_demand } => broker::serve(state, on_demand),
-        Command::Stop => broker::stop(&state),
+        Command::Serve { on_demand } => broker::serve(state()?, on_demand),
+        Command::Stop => broker::stop(&state()?),
     }
     .map(|()| 0)
 }

@@ -48,7 +48,9 @@ pub fn paths_of(client: &mut Client, task: &str, paths: &[OsString]) -> Result<S
 }
 
 pub fn changes(client: &mut Client, selection: Selection, count_lines: bool) -> Result<ChangeSet> {
-    client.call(async |broker| broker.get_changes(GetChangesRequest { selection: Some(selection), count_lines }).await)
+    client.call(async |broker| {
+        broker.get_changes(GetChangesRequest { selection: Some(selection), count_lines, ..Default::default() }).await
+    })
 }
 
 pub fn diff(client: &mut Client, args: &DiffArgs) -> Result<()> {

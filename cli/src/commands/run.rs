@@ -62,8 +62,9 @@ pub fn run(state: &StateFolder, args: RunArgs) -> Result<u8> {
 fn enter(state: &StateFolder, args: &RunArgs) -> Result<(Sandbox, Task, bool)> {
     let mut client = Client::connect(state)?;
     let token = args.token_file.as_deref().map(leasefs_fuse_client::read_token).transpose()?;
-    let granted =
-        token.clone().map(|token| client.task(By::Token(token), false)).transpose()?.and_then(|response| response.task);
+    let redeemed = token.clone().map(|token| tasks::redeem(&mut client, token)).transpose()?;
+    let is_call = redeemed.as_ref().is_some_and(|response| response.call);
+    let granted = redeemed.and_then(|response| response.task);
     let name = granted.as_ref().map(|task| task.name.clone()).or(args.name.as_ref().map(ToString::to_string));
     if let Some((asked, name)) = args.name.as_ref().zip(name.as_ref()).filter(|(asked, name)| asked.as_str() != *name) {
         return Err(Failure::new(format!("the token is for task {name}, not {asked}\nLeave --name out.")));
@@ -75,7 +76,8 @@ fn enter(state: &StateFolder, args: &RunArgs) -> Result<(Sandbox, Task, bool)> {
 
     // Of two runs that start together, one launches and the other joins.
     let turn = name.as_ref().map(|name| state.sandbox_turn(name)).transpose()?;
-    if let Some(name) = &name
+    // A call must not join a sandbox that has more rights than it, and nothing joins a call's.
+    if let Some(name) = name.as_ref().filter(|_| !is_call)
         && let Some(sandbox) = Sandbox::join(&state.sandbox_door(name)?)
     {
         if args.source.manifest.is_some() || args.source.from.is_some() {
@@ -91,8 +93,13 @@ fn enter(state: &StateFolder, args: &RunArgs) -> Result<(Sandbox, Task, bool)> {
         None => tasks::grant(&mut client, args.name.as_ref(), &args.source)
             .map(|grant| (grant.task.unwrap_or_default(), grant.token, grant.created))?,
     };
+    let door =
+        state.sandbox_door(&if is_call { format!("-{}", leasefs_broker::random_hex()) } else { task.name.clone() })?;
     let launched = allow_reading(&mut client, &task.name, args)
-        .and_then(|()| Ok(Sandbox::launch(&spec(state, &task, token), &state.sandbox_door(&task.name)?)?));
+        .and_then(|()| Ok(Sandbox::launch(&spec(state, &task, token), &door)?));
+    if is_call {
+        std::fs::remove_file(door).ok();
+    }
     drop(turn);
     if launched.is_err() && is_new {
         tasks::discard_quietly(&mut client, &task.name).ok();

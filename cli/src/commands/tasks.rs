@@ -1,18 +1,15 @@
 //! `grant`, `ls`, `show` and `discard`.
 
-use std::fs::File;
-use std::io::Read;
-use std::path::Path;
-
 use leasefs_proto::v1::get_task_request::By;
-use leasefs_proto::v1::{DiscardRequest, GrantRequest, GrantResponse, ListTasksRequest, ManifestFile};
+use leasefs_proto::v1::{DiscardRequest, GrantRequest, GrantResponse, ListTasksRequest};
+use leasefs_schema::TaskName;
 use leasefs_schema::text::escape_text;
-use leasefs_schema::{MAX_MANIFEST_BYTES, TaskName};
 
 use super::review;
 use crate::args::GrantSource;
 use crate::client::Client;
 use crate::failure::{Failure, Result};
+use crate::input::read_manifest;
 use crate::output::style::{Stream, note, print};
 use crate::output::{changes, json, tasks};
 use crate::{environment, toolchains};
@@ -31,32 +28,36 @@ pub fn check_is_this_projects(client: &mut Client, name: &TaskName) -> Result<()
 }
 
 pub fn grant(client: &mut Client, name: Option<&TaskName>, source: &GrantSource) -> Result<GrantResponse> {
+    let request = GrantRequest {
+        task: name.map(TaskName::to_string).unwrap_or_default(),
+        manifest: source.manifest.as_deref().map(read_manifest).transpose()?,
+        from_task: source.from.as_ref().map(TaskName::to_string).unwrap_or_default(),
+        ..from_here()?
+    };
+    client.call(async |broker| broker.grant(request).await)
+}
+
+pub fn redeem(client: &mut Client, token: String) -> Result<GrantResponse> {
+    // An empty token must not read as a request for a new task.
+    let request = GrantRequest { token: token + "\n", ..from_here()? };
+    client.call(async |broker| broker.grant(request).await)
+}
+
+/// What a grant needs to know of the user's folder, home and toolchains.
+pub fn from_here() -> Result<GrantRequest> {
     let directory =
         std::env::current_dir().map_err(|error| Failure::new(format!("cannot find the current folder: {error}")))?;
     let not_text = |path: std::ffi::OsString| {
         Failure::new(format!("the path {} is not valid UTF-8\nRun this from its parent.", path.display()))
     };
     let home = environment::home();
-    let request = GrantRequest {
-        task: name.map(TaskName::to_string).unwrap_or_default(),
-        manifest: source.manifest.as_deref().map(read_manifest).transpose()?,
+    Ok(GrantRequest {
         directory: directory.into_os_string().into_string().map_err(not_text)?,
         git_config: environment::git_identity(),
         toolchains: home.as_deref().map(toolchains::find).unwrap_or_default(),
         home: home.and_then(|home| home.into_os_string().into_string().ok()).unwrap_or_default(),
-        from_task: source.from.as_ref().map(TaskName::to_string).unwrap_or_default(),
-    };
-    client.call(async |broker| broker.grant(request).await)
-}
-
-fn read_manifest(path: &Path) -> Result<ManifestFile> {
-    let name = path.display().to_string();
-    let mut bytes = Vec::new();
-    let read = File::open(path).and_then(|file| file.take(MAX_MANIFEST_BYTES as u64 + 1).read_to_end(&mut bytes));
-    read.map_err(|error| Failure::new(format!("cannot read the manifest {name}: {error}")))?;
-    let text = String::from_utf8(bytes)
-        .map_err(|_| Failure::new(format!("the manifest {name} is not UTF-8 text\nSave it as UTF-8.")))?;
-    Ok(ManifestFile { name, text })
+        ..GrantRequest::default()
+    })
 }
 
 pub fn print_token(client: &mut Client, name: &TaskName, source: &GrantSource) -> Result<()> {
@@ -67,7 +68,7 @@ pub fn print_token(client: &mut Client, name: &TaskName, source: &GrantSource) -
 }
 
 pub fn list(client: &mut Client, as_json: bool) -> Result<()> {
-    let all = client.call(async |broker| broker.list_tasks(ListTasksRequest {}).await)?.tasks;
+    let all = client.call(async |broker| broker.list_tasks(ListTasksRequest::default()).await)?.tasks;
     match (as_json, all.is_empty()) {
         (true, _) => json::print(&all.iter().map(json::task).collect())?,
         (false, true) => note("No tasks. Start one with `leasefs run --name NAME -- COMMAND`.\n"),

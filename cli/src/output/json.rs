@@ -3,7 +3,7 @@
 use std::io;
 
 use leasefs_proto::v1::{
-    Ask, Change, ChangeSet, CommitOutcome, CommitResponse, GetTaskResponse, LeftOut, Receipt, Task,
+    Ask, Change, ChangeSet, CommitOutcome, CommitResponse, GetTaskResponse, HeldCommit, LeftOut, Receipt, Task,
 };
 use leasefs_schema::text::is_deceptive;
 use serde_json::{Value, json};
@@ -48,6 +48,8 @@ pub fn task(task: &Task) -> Value {
         "state": tasks::state(task),
         "mounted": task.mounted,
         "agent": text_or_null(&task.agent),
+        "parent": text_or_null(&task.parent),
+        "issuer": text_or_null(&task.issuer),
         "workflow": text_or_null(&task.workflow),
         "lapses": (task.lapses_ms > 0).then(|| tasks::timestamp(task.lapses_ms)),
         "intent": text_or_null(&task.intent),
@@ -59,6 +61,10 @@ pub fn task(task: &Task) -> Value {
 
 pub fn ask(ask: &Ask) -> Value {
     with_path(json!({ "task": ask.task, "pid": ask.pid, "asked": tasks::timestamp(ask.asked_ms) }), "", &ask.path)
+}
+
+pub fn held(held: &HeldCommit) -> Value {
+    json!({ "task": held.task, "digest": held.digest, "reason": held.reason, "asked": tasks::timestamp(held.asked_ms) })
 }
 
 pub fn details(response: &GetTaskResponse, changes: &ChangeSet) -> Value {

@@ -3,6 +3,7 @@
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use bytesize::ByteSize;
+pub use leasefs_broker::format_ms as timestamp;
 use leasefs_proto::v1::{GetTaskResponse, Task, TaskState};
 use leasefs_schema::text::escape_text;
 
@@ -13,13 +14,10 @@ pub fn state(task: &Task) -> &'static str {
         TaskState::Active => "active",
         TaskState::Expired => "expired",
         TaskState::Lapsed => "lapsed",
+        TaskState::Frozen => "frozen",
         TaskState::Revoked => "revoked",
         TaskState::Unspecified => "unknown",
     }
-}
-
-pub fn timestamp(ms: u64) -> String {
-    humantime::format_rfc3339_seconds(UNIX_EPOCH + Duration::from_millis(ms)).to_string()
 }
 
 /// "5m ago" or "in 23h".
@@ -56,16 +54,7 @@ pub fn table(tasks: &[Task]) -> String {
             one_line(&task.intent),
         ]
     };
-    let mut rows = vec![["TASK", "STATE", "CREATED", "EXPIRES", "WORKSPACE", "INTENT"].map(String::from)];
-    rows.extend(tasks.iter().map(row));
-    let widths: [usize; 6] =
-        std::array::from_fn(|column| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0));
-    let line = |(index, row): (usize, &[String; 6])| {
-        let cells: String = row.iter().zip(widths).map(|(cell, width)| format!("{cell:width$}  ")).collect();
-        (if index == 0 { Stream::Stdout.paint(style::STRONG, cells.trim_end()) } else { cells.trim_end().into() })
-            + "\n"
-    };
-    rows.iter().enumerate().map(line).collect()
+    style::table(["TASK", "STATE", "CREATED", "EXPIRES", "WORKSPACE", "INTENT"], tasks.iter().map(row))
 }
 
 pub fn details(response: &GetTaskResponse, changes: [(&str, String); 2]) -> String {
@@ -74,6 +63,8 @@ pub fn details(response: &GetTaskResponse, changes: [(&str, String); 2]) -> Stri
         ("task", task.name.clone()),
         ("state", activity(&task).into()),
         ("agent", task.agent.clone()),
+        ("parent", task.parent.clone()),
+        ("issuer", task.issuer.clone()),
         ("workflow", task.workflow.clone()),
         ("intent", task.intent.clone()),
         ("lapses", if task.lapses_ms == 0 { String::new() } else { relative(task.lapses_ms) }),

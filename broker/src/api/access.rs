@@ -1,0 +1,102 @@
+//! The calls that change what running tasks may do.
+
+use std::sync::Arc;
+
+use leasefs_proto::v1;
+use leasefs_proto::v1::target::By;
+use leasefs_schema::Amendment;
+
+use super::call::Call;
+use super::messages::{self, selection};
+use crate::asks::Answer;
+use crate::broker::{Target, task_name};
+use crate::database::{Held, Trust};
+use crate::error::{Error, Result};
+use crate::gate;
+use crate::task::Task;
+
+fn target(call: &Call, target: Option<v1::Target>) -> Result<Target> {
+    match target.and_then(|target| target.by) {
+        Some(By::Task(name)) => Ok(Target::Task(task_name(&name)?)),
+        Some(By::Agent(agent)) if !agent.is_empty() => Ok(Target::Agent(agent)),
+        Some(By::Workflow(workflow)) if !workflow.is_empty() => Ok(Target::Workflow(workflow)),
+        Some(By::Key(name)) => Ok(Target::Issuer(call.key(&name)?.id)),
+        Some(By::All(true)) => Ok(Target::All),
+        _ => Err(Error::Invalid("name a task, an agent, a workflow or a key, or ask for all".into())),
+    }
+}
+
+fn described(tasks: &[Arc<Task>]) -> Vec<v1::Task> {
+    tasks.iter().map(|task| messages::task(task)).collect()
+}
+
+pub fn amend(call: &Call, request: v1::AmendRequest) -> Result<v1::AmendResponse> {
+    let amendment = match request.amendment() {
+        v1::Amendment::Read => Amendment::Read,
+        v1::Amendment::Write => Amendment::Write,
+        v1::Amendment::Withdraw => Amendment::Withdraw,
+        v1::Amendment::Unspecified => return Err(Error::Invalid("say whether to grant or to withdraw".into())),
+    };
+    let (name, paths) = selection(request.selection)?;
+    call.amend(&name, amendment, &paths).map(|()| v1::AmendResponse {})
+}
+
+pub fn list_asks(call: &Call, _: v1::ListAsksRequest) -> Result<v1::ListAsksResponse> {
+    let mut asks: Vec<_> = call.loaded_tasks().iter().flat_map(|task| messages::asks(task)).collect();
+    asks.sort_by_key(|ask| ask.asked_ms);
+    let held = |Held { task, digest, reason, asked_ms }| v1::HeldCommit { task, digest, reason, asked_ms };
+    Ok(v1::ListAsksResponse { asks, held: call.gate.database.held()?.into_iter().map(held).collect() })
+}
+
+pub fn answer(call: &Call, request: v1::AnswerRequest) -> Result<v1::AnswerResponse> {
+    let person = call.person("approve or deny")?;
+    let (name, paths) = selection(request.selection)?;
+    let answer = if request.approve { Answer::Yes } else { Answer::No };
+    match (paths.paths.is_empty(), request.digest.is_empty()) {
+        (false, true) => call.answer_asks(&name, &paths, answer, request.for_task, person),
+        (true, false) => call.with_work(&name, |work| {
+            gate::approval::answer(work, &request.digest, request.approve, person)?;
+            call.gate.database.release(&work.task.id)
+        }),
+        _ => Err(Error::Invalid(
+            "name either the paths that the task is waiting for, or the digest of its changes".into(),
+        )),
+    }
+    .map(|()| v1::AnswerResponse {})
+}
+
+pub fn renew(call: &Call, request: v1::RenewRequest) -> Result<v1::RenewResponse> {
+    let (target, mut tasks) = (target(call, request.target)?, Vec::new());
+    for task in call.select(&target)? {
+        match call.renew(&task) {
+            Err(Error::Precondition(_)) if !matches!(target, Target::Task(_)) => {}
+            renewed => tasks.push(renewed.map(|()| messages::task(&task))?),
+        }
+    }
+    Ok(v1::RenewResponse { tasks })
+}
+
+pub fn revoke(call: &Call, request: v1::RevokeRequest) -> Result<v1::RevokeResponse> {
+    let mut unstopped = Vec::new();
+    // The key goes first, so that no task of its can start after the others are chosen.
+    if let Some(By::Key(name)) = request.target.as_ref().and_then(|target| target.by.as_ref()) {
+        let saved = call.distrust_key(call.key(name)?, Trust::Revoked);
+        unstopped.extend(saved.err().map(|error| format!("the key is still trusted for new tasks: {error}")));
+    }
+    let tasks = call.with_delegates(call.select(&target(call, request.target)?)?)?;
+    unstopped.extend(call.revoke(&tasks));
+    Ok(v1::RevokeResponse { tasks: described(&tasks), unstopped, broker: call.state.path().display().to_string() })
+}
+
+pub fn freeze(call: &Call, request: v1::FreezeRequest) -> Result<v1::FreezeResponse> {
+    let tasks = call.select(&target(call, request.target)?)?;
+    call.freeze(&tasks).map(|()| v1::FreezeResponse { tasks: described(&tasks) })
+}
+
+pub fn thaw(call: &Call, request: v1::ThawRequest) -> Result<v1::ThawResponse> {
+    let person = call.person("thaw a task")?;
+    let mut tasks = call.select(&target(call, request.target)?)?;
+    tasks.retain(|task| task.lease.terms().freeze.is_some());
+    tasks.iter().try_for_each(|task| call.thaw(task, person))?;
+    Ok(v1::ThawResponse { tasks: described(&tasks) })
+}

@@ -1,0 +1,73 @@
+//! The calls that make, find and delete tasks.
+
+use std::time::Duration;
+
+use leasefs_proto::v1::get_task_request::By;
+use leasefs_proto::v1::{self, GrantRequest};
+use leasefs_schema::{ManifestFile, Token};
+
+use super::call::Call;
+use super::messages;
+use crate::broker::task_name;
+use crate::error::{Error, Result};
+use crate::time::now_ms;
+
+pub fn grant(call: &Call, request: GrantRequest) -> Result<v1::GrantResponse> {
+    if !request.token.is_empty() {
+        if !request.task.is_empty() || request.manifest.is_some() || !request.from_task.is_empty() {
+            return Err(Error::Invalid("a token names its own task and rules\nLeave those fields empty.".into()));
+        }
+        return redeem(call, &Token::new(&request.token), &request);
+    }
+    let granted = call.grant(&request)?;
+    let (task, token) = (Some(messages::task(&granted.task)), granted.token.expose().into());
+    Ok(v1::GrantResponse { task, token, created: granted.created, call: false })
+}
+
+fn redeem(call: &Call, token: &Token, host: &GrantRequest) -> Result<v1::GrantResponse> {
+    let before = now_ms();
+    let access = call.authorize(token, host)?;
+    let task = messages::task(&access.task);
+    Ok(v1::GrantResponse {
+        created: task.created_ms >= before,
+        task: Some(task),
+        token: token.expose().into(),
+        call: access.is_call(),
+    })
+}
+
+pub fn delegate(call: &Call, request: v1::DelegateRequest) -> Result<v1::GrantResponse> {
+    let name = Some(&request.name).filter(|name| !name.is_empty()).map(|name| task_name(name)).transpose()?;
+    let rules = request.manifest.as_ref().map(|file| ManifestFile { name: &file.name, text: &file.text });
+    let lifetime = Some(Duration::from_millis(request.expires_in_ms)).filter(|lifetime| !lifetime.is_zero());
+    redeem(call, &Token::new(&request.token).narrow(name, rules, lifetime, now_ms())?, &GrantRequest::default())
+}
+
+pub fn list(call: &Call, request: v1::ListTasksRequest) -> Result<v1::ListTasksResponse> {
+    let limit = if request.page_size == 0 { u32::MAX } else { request.page_size };
+    let names = call.gate.database.task_names(messages::read_page_token(&request.page_token)?, limit)?;
+    let is_full = names.len() == limit as usize;
+    let tasks: Vec<_> = call.existing(names)?.iter().map(|task| messages::task(task)).collect();
+    let next = tasks.last().filter(|_| is_full).map(|last| messages::page_token(last.created_ms, &last.name));
+    Ok(v1::ListTasksResponse { tasks, next_page_token: next.unwrap_or_default() })
+}
+
+pub fn get(call: &Call, request: v1::GetTaskRequest) -> Result<v1::GetTaskResponse> {
+    let task = match &request.by {
+        Some(By::Task(name)) => call.task(&task_name(name)?)?,
+        Some(By::Token(token)) => call.authorize(&Token::new(token), &GrantRequest::default())?.task,
+        None => return Err(Error::Invalid("name a task, or give a token".into())),
+    };
+    let mut response = v1::GetTaskResponse { task: Some(messages::task(&task)), ..Default::default() };
+    if request.details {
+        call.load_relatives(&task)?;
+        call.with_work(&task.name, |work| work.load_all())?;
+        response.usage = Some(messages::usage(&task));
+        response.receipts = call.gate.database.receipts(&task.id)?.into_iter().map(messages::receipt).collect();
+    }
+    Ok(response)
+}
+
+pub fn discard(call: &Call, request: v1::DiscardRequest) -> Result<v1::DiscardResponse> {
+    Ok(v1::DiscardResponse { unlanded: call.discard(&task_name(&request.task)?)? })
+}
