@@ -44,6 +44,23 @@ pub fn sync_folder(path: &Path) -> io::Result<()> {
     File::open(path)?.sync_all()
 }
 
+pub fn sync_tree(path: &Path) -> io::Result<()> {
+    if path.is_dir() {
+        fs::read_dir(path)?.try_for_each(|entry| sync_tree(&entry?.path()))?;
+    }
+    File::open(path)?.sync_all()
+}
+
+/// A copy of a tree whose files are never rewritten. Nothing, if `from` is missing.
+pub fn link_tree(from: &Path, to: &Path) -> io::Result<()> {
+    let Some(entries) = if_present(fs::read_dir(from))? else { return Ok(()) };
+    fs::create_dir(to)?;
+    entries.into_iter().try_for_each(|entry| {
+        let (entry, name) = entry.map(|entry| (entry.path(), entry.file_name()))?;
+        if entry.is_dir() { link_tree(&entry, &to.join(name)) } else { fs::hard_link(entry, to.join(name)) }
+    })
+}
+
 /// Turns "not found" into `None`.
 pub fn if_present<T>(result: io::Result<T>) -> io::Result<Option<T>> {
     match result {

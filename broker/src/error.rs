@@ -88,7 +88,7 @@ impl From<DelegationError> for Error {
         match error {
             DelegationError::Token(error) => error.into(),
             DelegationError::Manifest(error) => error.into(),
-            DelegationError::Name(_) => Self::Invalid(error.to_string()),
+            DelegationError::Name(_) | DelegationError::Dotted => Self::Invalid(error.to_string()),
         }
     }
 }

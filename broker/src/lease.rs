@@ -93,22 +93,6 @@ impl Ended {
     pub fn is_pause(self) -> bool {
         matches!(self, Self::Lapsed | Self::Frozen)
     }
-
-    /// What happened and what to do, for a person.
-    pub fn explain(self, task: &TaskName) -> String {
-        match self {
-            Self::Lapsed => format!("the lease of task {task} has lapsed\n`leasefs renew {task}` resumes it."),
-            Self::Frozen => format!("task {task} is frozen\n`leasefs thaw {task}` resumes it."),
-            Self::Expired { at_ms } => format!(
-                "the token for task {task} expired at {}\n\
-                 Its work is kept. `leasefs run --name {task}` or `leasefs grant --name {task}` goes on with it.",
-                format_ms(at_ms)
-            ),
-            Self::Revoked => format!(
-                "task {task} was revoked\nIts work is kept: `leasefs diff {task}` shows it, and `leasefs discard {task}` deletes it."
-            ),
-        }
-    }
 }
 
 /// When a grant ends, and when it lapses unless it is renewed.
@@ -147,12 +131,15 @@ impl Terms {
 #[derive(Debug, Clone, Copy)]
 pub struct Outlook {
     pub ending: Ended,
+    /// How many links up the chain of delegation its cause is.
+    depth: usize,
     pub left: Duration,
     /// How long before that a sandbox should stop its processes, so that none of them sees an error.
     pub notice: Duration,
 }
 
 pub struct Lease {
+    task: TaskName,
     /// With whether it was revoked.
     own: Mutex<(Terms, bool)>,
     /// What it was delegated from. It has access only while that has.
@@ -160,18 +147,46 @@ pub struct Lease {
 }
 
 impl Lease {
-    pub fn new(terms: Terms, revoked: bool, outer: Option<Arc<Self>>) -> Arc<Self> {
-        Arc::new(Self { own: Mutex::new((terms, revoked)), outer })
+    pub fn new(task: TaskName, terms: Terms, revoked: bool, outer: Option<Arc<Self>>) -> Arc<Self> {
+        Arc::new(Self { task, own: Mutex::new((terms, revoked)), outer })
     }
 
     /// The lease of a call that ends at this time of the wall clock.
     pub fn for_call(self: &Arc<Self>, expires_ms: u64) -> Arc<Self> {
         let expiry = self.terms().expiry.at_most(expires_ms);
-        Self::new(Terms { expiry, lapse: None, freeze: None }, false, Some(self.clone()))
+        Self::new(self.task.clone(), Terms { expiry, lapse: None, freeze: None }, false, Some(self.clone()))
+    }
+
+    fn links(&self) -> impl Iterator<Item = &Self> {
+        std::iter::successors(Some(self), |lease| lease.outer.as_deref())
     }
 
     fn chain(&self) -> impl Iterator<Item = (Terms, bool)> {
-        std::iter::successors(Some(self), |lease| lease.outer.as_deref()).map(|lease| *lease.own.lock())
+        self.links().map(|lease| *lease.own.lock())
+    }
+
+    /// How access has ended or is about to, and what to do, for a person.
+    pub fn explain(&self) -> String {
+        let Outlook { ending, depth, .. } = self.outlook();
+        let (own, Self { task, outer, .. }) = (&self.task, self.links().nth(depth).unwrap_or(self));
+        match ending {
+            Ended::Lapsed => format!("the lease of task {task} has lapsed\n`leasefs renew {task}` resumes it."),
+            Ended::Frozen => format!("task {task} is frozen\n`leasefs thaw {task}` resumes it."),
+            Ended::Expired { at_ms } if outer.is_some() => {
+                format!(
+                    "a delegation in task {task} expired at {}\nIts work is kept. Delegate again to go on.",
+                    format_ms(at_ms)
+                )
+            }
+            Ended::Expired { at_ms } => format!(
+                "the token for task {task} expired at {}\n\
+                 Its work is kept. `leasefs run --name {task}` or `leasefs grant --name {task}` goes on with it.",
+                format_ms(at_ms)
+            ),
+            Ended::Revoked => format!(
+                "task {own} was revoked\nIts work is kept: `leasefs diff {own}` shows it, and `leasefs discard {own}` deletes it."
+            ),
+        }
     }
 
     pub fn check(&self) -> Result<(), Ended> {
@@ -183,23 +198,25 @@ impl Lease {
         let now = Moment::now();
         let outlook = |ending, deadline: Deadline| Outlook {
             ending,
+            depth: 0,
             left: deadline.left_at(now),
             notice: match ending {
                 Ended::Frozen => FREEZING_TIME,
                 _ => Duration::from_millis((deadline.length_ms / 4).min(500)),
             },
         };
-        let revocation = Outlook { ending: Ended::Revoked, left: Duration::ZERO, notice: Duration::ZERO };
-        let endings = self.chain().flat_map(|(terms, revoked)| {
+        let revocation = Outlook { ending: Ended::Revoked, depth: 0, left: Duration::ZERO, notice: Duration::ZERO };
+        let endings = self.chain().enumerate().flat_map(|(depth, (terms, revoked))| {
             [
                 revoked.then_some(revocation),
                 Some(outlook(Ended::Expired { at_ms: terms.expiry.wall_ms() }, terms.expiry)),
                 terms.freeze.map(|freeze| outlook(Ended::Frozen, freeze)),
                 terms.lapse.map(|lapse| outlook(Ended::Lapsed, lapse)),
             ]
+            .map(|outlook| outlook.map(|outlook| Outlook { depth, ..outlook }))
         });
         // Of endings that have all come, the one with the least way back counts.
-        let urgency = |outlook: &Outlook| (outlook.left, std::cmp::Reverse(outlook.ending));
+        let urgency = |outlook: &Outlook| (outlook.left, std::cmp::Reverse((outlook.ending, outlook.depth)));
         endings.flatten().min_by_key(urgency).unwrap_or(revocation)
     }
 

@@ -2,7 +2,7 @@
 //! overlays, and commits what passes the gate. It prints nothing.
 //!
 //! From the outside in, each layer using only those after it:
-//! `serve` → `api`, `attach` → `broker` → `gate` → `task` → `fuse` → `workspace` → `audit`,
+//! `serve` → `api`, `attach` → `broker` → `gate` → `snapshots` → `task` → `fuse` → `workspace` → `audit`,
 //! `source` → `git` → `overlay` → `store`.
 //!
 //! Locks are taken in this order: a family of tasks, a task's work before its delegates', the stores being committed to, its workspaces by
@@ -24,11 +24,15 @@ mod gate;
 mod git;
 mod lease;
 mod listeners;
+mod merge;
 mod metrics;
+mod notice;
 mod outline;
 mod overlay;
+mod progress;
 mod quota;
 mod serve;
+mod snapshots;
 mod source;
 mod state;
 mod store;

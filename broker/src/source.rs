@@ -100,6 +100,10 @@ impl Source {
         Ok(())
     }
 
+    pub fn call(&self) -> &[Mount] {
+        &self.call
+    }
+
     pub fn store(&self) -> &Arc<Folder> {
         &self.screen.store
     }

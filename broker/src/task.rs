@@ -10,12 +10,15 @@ use parking_lot::{Mutex, MutexGuard};
 
 use crate::asks::Asks;
 use crate::audit::{Audit, Entry, Trail};
-use crate::database::{Committed, TaskRow};
+use crate::database::TaskRow;
+use crate::disk::if_present;
 use crate::error::{Doing, Error, Result};
 use crate::fuse::Session;
 use crate::git::GitSettings;
 use crate::lease::{Lease, Terms};
+use crate::notice::Notice;
 use crate::overlay::Overlay;
+use crate::progress::Progress;
 use crate::quota::{Meter, Usage};
 use crate::source::Source;
 use crate::state::StateFolder;
@@ -32,8 +35,8 @@ pub type SharedWorkspace = Arc<Mutex<Workspace>>;
 pub struct Grant {
     pub row: TaskRow,
     pub claims: Claims,
-    /// What the task had committed when this was loaded or made.
-    pub committed: Committed,
+    /// What its family had used up for good when this was loaded or made.
+    pub spent: Usage,
 }
 
 impl Grant {
@@ -43,9 +46,13 @@ impl Grant {
             .doing(|| "write the audit record".into())
     }
 
+    /// Puts a delegate's grant under its parent's present rules.
+    pub fn bind_to(&mut self, parent: &Task) {
+        self.claims.manifest.bound_by(&parent.grant().claims.manifest, self.row.manifest_file.is_some());
+    }
+
     fn meter(&self, parent: Option<&Task>) -> Arc<Meter> {
-        let spent = Usage { deletions: self.committed.deletions, ..Usage::default() };
-        Meter::new(self.claims.manifest.quota, spent, parent.map(Task::meter))
+        Meter::new(self.claims.manifest.quota, self.spent, parent.map(Task::meter))
     }
 }
 
@@ -56,6 +63,8 @@ pub struct Task {
     pub lease: Arc<Lease>,
     pub audit: Arc<Audit>,
     pub asks: Arc<Asks>,
+    pub notice: Arc<Notice>,
+    pub progress: Progress,
     /// The task that it was delegated from, unless that was discarded.
     pub parent: Option<Arc<Task>>,
     /// Shared with all its relatives. Held, before any work lock, while one's grant changes.
@@ -70,14 +79,14 @@ pub struct Task {
 
 #[derive(Default)]
 struct Loaded {
-    /// By mount, each with whether it has served a session.
-    workspaces: BTreeMap<String, (SharedWorkspace, bool)>,
+    /// By mount.
+    workspaces: BTreeMap<String, SharedWorkspace>,
     discarded: bool,
 }
 
 impl Loaded {
     fn unload(&mut self) {
-        for (workspace, _) in std::mem::take(&mut self.workspaces).into_values() {
+        for workspace in std::mem::take(&mut self.workspaces).into_values() {
             workspace.lock().retire();
         }
     }
@@ -104,12 +113,19 @@ impl Task {
             id: grant.row.id.clone(),
             name: grant.row.name.clone(),
             folder: state.task(&grant.row.id),
-            lease: Lease::new(grant.row.terms, is_revoked, parent.as_ref().map(|parent| parent.lease.clone())),
+            lease: Lease::new(
+                grant.row.name.clone(),
+                grant.row.terms,
+                is_revoked,
+                parent.as_ref().map(|parent| parent.lease.clone()),
+            ),
             family: parent.as_ref().map(|parent| parent.family.clone()).unwrap_or_default(),
             meter: grant.meter(parent.as_deref()).into(),
             parent,
             audit: audit.clone(),
             asks: Arc::default(),
+            notice: Notice::new(&state.task(&grant.row.id)).into(),
+            progress: Progress::default(),
             state: state.clone(),
             grant: Mutex::new(Arc::new(grant)),
             loaded: Mutex::default(),
@@ -172,13 +188,13 @@ impl Task {
 
     /// Ends every mount of these tasks, all at once. Returns a line for each mount whose kernel may
     /// still hold cached content.
-    pub fn end_sessions(tasks: &[&Task], reason: impl Fn(&TaskName) -> String) -> Vec<String> {
+    pub fn end_sessions(tasks: &[&Task], reason: impl Fn(&Task) -> String) -> Vec<String> {
         let sessions: Vec<_> =
-            tasks.iter().flat_map(|task| task.sessions().into_iter().map(|session| (&task.name, session))).collect();
+            tasks.iter().flat_map(|task| task.sessions().into_iter().map(|session| (*task, session))).collect();
         sessions.iter().for_each(|(task, (_, session))| session.end(&reason(task)));
         let deadline = Instant::now() + KERNEL_TIME;
         let stuck = sessions.iter().filter(|(_, (_, session))| !session.wait_until_finished(deadline));
-        stuck.map(|(task, (mount, _))| format!("the kernel behind mount {mount} of task {task} did not drop its cache, so what it has read stays readable")).collect()
+        stuck.map(|(task, (mount, _))| format!("the kernel behind mount {mount} of task {} did not drop its cache, so what it has read stays readable", task.name)).collect()
     }
 
     /// Waits for the sessions that `select` picks to go, unless one of them means to stay.
@@ -188,7 +204,7 @@ impl Task {
             if !(session.is_leaving() && session.wait_until_finished(deadline)) {
                 let name = &self.name;
                 return Err(Error::Precondition(format!(
-                    "task {name} is mounted already\nEnd that mount first, or use another task name."
+                    "task {name} is mounted already\nEach of its mounts serves one sandbox at a time. End that one first."
                 )));
             }
         }
@@ -219,38 +235,67 @@ impl Work<'_> {
         Ok(())
     }
 
+    pub fn bytes_read(&mut self) -> Result<u64> {
+        self.load_all()?;
+        Ok(self.loaded.workspaces.values().map(|workspace| workspace.lock().overlay.bytes_read()).sum())
+    }
+
     pub fn overlay_folder(&self, mount: &Mount) -> PathBuf {
         self.task.folder.join("overlays").join(&mount.name)
     }
 
     /// The mount's workspace under the task's own rules.
     pub fn workspace(&mut self, mount: &Mount) -> Result<SharedWorkspace> {
-        let Some((workspace, _)) = self.loaded.workspaces.get(&mount.name) else { return self.open(mount, Vec::new()) };
+        let Some(workspace) = self.loaded.workspaces.get(&mount.name) else { return self.open(mount, &[]) };
         let (name, locked) = (&self.task.name, workspace.lock());
         let obstacle = if !locked.source.store().is_at_its_path() {
             format!(
                 "{} was moved or replaced while task {name} had it mounted\nEnd that mount, and try again.",
                 mount.store
             )
-        } else if locked.source.policy().is_for_call() {
+        } else if locked.is_for_call {
             format!("a delegated call is running in task {name}\nTry again when it has ended.")
         } else {
             return Ok(workspace.clone());
         };
         drop(locked);
         self.task.wait_for_unmount(|name| name == mount.name).map_err(|_| Error::Precondition(obstacle))?;
-        self.open(mount, Vec::new())
+        self.open(mount, &[])
     }
 
     /// Loads the mount's workspace afresh. The mount must have no session.
-    fn open(&mut self, mount: &Mount, call: Vec<Mount>) -> Result<SharedWorkspace> {
+    fn open(&mut self, mount: &Mount, calls: &[Manifest]) -> Result<SharedWorkspace> {
         // The old one stays on the meter until the new one is on it, so the quota never opens up.
-        let old = self.loaded.workspaces.get(&mount.name).map(|(old, _)| old.clone());
+        let old = self.loaded.workspaces.get(&mount.name).cloned();
         let mut old = old.as_ref().map(|old| old.lock());
-        let open = || -> std::io::Result<Workspace> {
+        let (mut folder, mut call) = (self.overlay_folder(mount), Vec::new());
+        if !mount.is_implicit() {
+            call.extend(calls.iter().map(|call| call.rules_for(mount)));
+        } else if !calls.is_empty() {
+            // A call gets a copy of the home and the caches, since the task would run what it left there.
+            let copy = self.task.folder.join("call").join(&mount.name);
+            let copied =
+                if_present(std::fs::remove_dir_all(&copy)).and_then(|_| if_present(Overlay::freeze(&folder, &copy)));
+            folder = copied.map(|_| copy).doing(|| "copy the task's home for a call".into())?;
+        }
+        let mut opened = self.load(mount, call, &folder, self.task.meter())?;
+        opened.is_for_call = !calls.is_empty();
+        let workspace = Arc::new(Mutex::new(opened));
+        old.iter_mut().for_each(|old| old.retire());
+        self.loaded.workspaces.insert(mount.name.clone(), workspace.clone());
+        Ok(workspace)
+    }
+
+    /// A copy of the mount's overlay, only to be looked at.
+    pub fn load_copy(&self, mount: &Mount, folder: &Path) -> Result<Workspace> {
+        self.load(mount, Vec::new(), folder, Meter::new(Default::default(), Usage::default(), None))
+    }
+
+    fn load(&self, mount: &Mount, call: Vec<Mount>, folder: &Path, meter: Arc<Meter>) -> Result<Workspace> {
+        let load = || -> std::io::Result<Workspace> {
             let store = self.open_store(Path::new(&mount.store))?;
             let root = store.stat(&RelPath::root())?.ok_or(std::io::ErrorKind::NotFound)?;
-            let overlay = Overlay::open(&self.overlay_folder(mount), &root, self.task.meter())?;
+            let overlay = Overlay::open(folder, &root, meter)?;
             let git = GitSettings {
                 seeds: self.task.folder.join("git").join(&mount.name),
                 histories: self.task.state.histories(),
@@ -263,11 +308,22 @@ impl Work<'_> {
                 Trail::new(self.task.audit.clone(), self.task.name.as_str(), &manifest.agent, manifest.quota.files);
             Ok(Workspace::new(overlay, Source::new(store, mount, call, git)?, trail, !mount.is_implicit()))
         };
-        let workspace =
-            Arc::new(Mutex::new(open().doing(|| format!("open {} for task {}", mount.store, self.task.name))?));
-        old.iter_mut().for_each(|old| old.retire());
-        self.loaded.workspaces.insert(mount.name.clone(), (workspace.clone(), false));
-        Ok(workspace)
+        load().doing(|| format!("open {} for task {}", mount.store, self.task.name))
+    }
+
+    /// Runs `action` while no overlay of the task changes.
+    pub fn hold_still<T>(&self, action: impl FnOnce() -> T) -> Result<T> {
+        self.collect_mapped_writes()?;
+        let _locked: Vec<_> = self.loaded.workspaces.values().map(|workspace| workspace.lock()).collect();
+        Ok(action())
+    }
+
+    fn announce_rights(&self, mount: &Mount, workspace: &mut Workspace) -> std::io::Result<()> {
+        if mount.is_implicit() {
+            return Ok(());
+        }
+        workspace.notice = Some((self.task.notice.clone(), mount.at.clone()));
+        self.task.notice.set_rights(mount, workspace.source.call(), workspace.source.policy())
     }
 
     pub fn open_store(&self, path: &Path) -> std::io::Result<Folder> {
@@ -283,12 +339,12 @@ impl Work<'_> {
         owner: (u32, u32),
     ) -> Result<SharedWorkspace> {
         self.task.wait_for_unmount(|name| name == mount.name)?;
-        let call: Vec<_> = calls.iter().filter(|_| !mount.is_implicit()).map(|call| call.rules_for(mount)).collect();
-        let has_served = self.loaded.workspaces.get(&mount.name).is_some_and(|(_, has_served)| *has_served);
-        let workspace = if has_served || !call.is_empty() { self.open(mount, call) } else { self.workspace(mount) }?;
+        let is_fresh = self.loaded.workspaces.get(&mount.name).is_none_or(|workspace| workspace.lock().is_fresh());
+        let workspace = if is_fresh && calls.is_empty() { self.workspace(mount) } else { self.open(mount, calls) }?;
         self.load_all()?;
-        self.loaded.workspaces.insert(mount.name.clone(), (workspace.clone(), true));
-        workspace.lock().attach(session.inbox.clone(), owner).doing(|| format!("mount {}", mount.store))?;
+        let mounting = || format!("mount {}", mount.store);
+        workspace.lock().attach(session.inbox.clone(), owner).doing(mounting)?;
+        self.announce_rights(mount, &mut workspace.lock()).doing(mounting)?;
         self.task.sessions.lock().insert(mount.name.clone(), session.clone());
         Ok(workspace)
     }
@@ -296,7 +352,7 @@ impl Work<'_> {
     /// Brings in what running processes wrote through mappings.
     pub fn collect_mapped_writes(&self) -> Result<()> {
         let reviewed = self.grant.claims.manifest.authored_mounts();
-        for (workspace, _) in reviewed.filter_map(|mount| self.loaded.workspaces.get(&mount.name)) {
+        for workspace in reviewed.filter_map(|mount| self.loaded.workspaces.get(&mount.name)) {
             workspace.lock().call_for_mapped_writes(|_, _| true);
         }
         self.flush()
@@ -315,7 +371,7 @@ impl Work<'_> {
     pub fn rebound(&self) -> Grant {
         let mut grant = Grant::clone(&self.grant);
         grant.row.terms = self.task.lease.terms();
-        self.task.parent.iter().for_each(|parent| grant.claims.manifest.bound_by(&parent.grant().claims.manifest));
+        self.task.parent.iter().for_each(|parent| grant.bind_to(parent));
         grant
     }
 
@@ -334,7 +390,7 @@ impl Work<'_> {
         *self.task.grant.lock() = self.grant.clone();
         let mounts = self.grant.claims.manifest.mounts.iter().zip(&earlier.claims.manifest.mounts);
         let applied = mounts.filter(|(new, old)| new != old).try_for_each(|(mount, _)| {
-            let Some((workspace, _)) = self.loaded.workspaces.get(&mount.name) else { return Ok(()) };
+            let Some(workspace) = self.loaded.workspaces.get(&mount.name) else { return Ok(()) };
             let changing = || format!("change the rules for {}", mount.store);
             // Mapped writes that were made under the old rules should still arrive.
             let policy = Policy::new(mount).doing(changing)?;
@@ -344,11 +400,12 @@ impl Work<'_> {
                     || workspace.overlay.path(ino).is_ok_and(is_hidden)
             });
             self.flush().ok();
-            workspace.lock().set_rules(mount).doing(changing)
+            workspace.lock().set_rules(mount).doing(changing)?;
+            self.announce_rights(mount, &mut workspace.lock()).doing(changing)
         });
         if applied.is_err() {
-            Task::end_sessions(&[self.task], |name| {
-                format!("the rules of task {name} changed, and its mount could not follow")
+            Task::end_sessions(&[self.task], |task| {
+                format!("the rules of task {} changed, and its mount could not follow", task.name)
             });
         }
         applied.and_then(|()| self.flush())

@@ -13,15 +13,18 @@ use leasefs_broker::StateFolder;
 use leasefs_proto::socket;
 use leasefs_proto::v1::broker_client::BrokerClient;
 use leasefs_proto::v1::get_task_request::By;
-use leasefs_proto::v1::{GetTaskRequest, GetTaskResponse};
+use leasefs_proto::v1::{GetTaskRequest, GetTaskResponse, ListTasksRequest, ReadAuditRequest, Task};
 use tokio::runtime::Runtime;
 use tonic::transport::{Channel, Endpoint};
 
 use crate::environment;
 use crate::failure::{Failure, Result};
+use crate::output::progress::ProgressBar;
 
 /// The broker's log starts afresh when a new broker finds it larger than this.
 const MAX_LOG_BYTES: u64 = 4 << 20;
+
+const PROGRESS_DELAY: Duration = Duration::from_millis(400);
 
 pub fn state_folder() -> Result<StateFolder> {
     let set = |name| std::env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
@@ -66,8 +69,43 @@ impl Client {
         Ok(self.runtime.block_on(call(&mut self.broker))?.into_inner())
     }
 
+    /// As [`Client::call`], and shows the progress of the task's commit if that takes long.
+    pub fn call_with_progress<T>(
+        &mut self,
+        task: &str,
+        call: impl AsyncFnOnce(&mut BrokerClient<Channel>) -> tonic::Result<tonic::Response<T>>,
+    ) -> Result<T> {
+        let (mut watcher, request) =
+            (self.broker.clone(), GetTaskRequest { by: Some(By::Task(task.into())), details: false });
+        let watch = async {
+            let bar = ProgressBar::new();
+            tokio::time::sleep(PROGRESS_DELAY).await;
+            while bar.is_visible()
+                && let Ok(response) = watcher.get_task(request.clone()).await
+            {
+                bar.show(response.into_inner().task.and_then(|task| task.progress).unwrap_or_default());
+                tokio::time::sleep(PROGRESS_DELAY / 4).await;
+            }
+            std::future::pending().await
+        };
+        self.call(async |broker| tokio::select! { answer = call(broker) => answer, never = watch => never })
+    }
+
     pub fn next<T>(&self, stream: &mut tonic::Streaming<T>) -> Result<Option<T>> {
         Ok(self.runtime.block_on(stream.message())?)
+    }
+
+    pub fn tasks(&mut self) -> Result<Vec<Task>> {
+        Ok(self.call(async |broker| broker.list_tasks(ListTasksRequest::default()).await)?.tasks)
+    }
+
+    /// The audit records that match now.
+    pub fn records(&mut self, request: ReadAuditRequest) -> Result<Vec<serde_json::Value>> {
+        let (mut stream, mut records) = (self.call(async |broker| broker.read_audit(request).await)?, Vec::new());
+        while let Some(response) = self.next(&mut stream)? {
+            records.extend(serde_json::Deserializer::from_slice(&response.lines).into_iter().map_while(Result::ok));
+        }
+        Ok(records)
     }
 
     pub fn task(&mut self, by: By, details: bool) -> Result<GetTaskResponse> {

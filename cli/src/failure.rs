@@ -32,6 +32,10 @@ impl Failure {
         Self { message: message.into(), code: Some(code) }
     }
 
+    pub fn first_line(&self) -> String {
+        escape_text(self.message.lines().next().unwrap_or_default().as_bytes())
+    }
+
     /// Prints it, and returns its exit code.
     pub fn report(self, default_code: u8) -> u8 {
         if !self.message.is_empty() {

@@ -5,10 +5,12 @@
 mod args;
 mod client;
 mod commands;
+mod drafts;
 mod environment;
 mod failure;
 mod input;
 mod output;
+mod screens;
 mod toolchains;
 
 use std::process::ExitCode;

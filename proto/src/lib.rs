@@ -12,3 +12,5 @@ pub const DESCRIPTORS: &[u8] = tonic::include_file_descriptor_set!("descriptors"
 /// The sockets' names in the state folder.
 pub const CONTROL_SOCKET: &str = "control.sock";
 pub const ATTACH_SOCKET: &str = "attach.sock";
+/// The one file in the folder that a task's `notice` names.
+pub const RIGHTS_FILE: &str = "rights.txt";

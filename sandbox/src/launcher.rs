@@ -46,6 +46,7 @@ fn launch(control: &UnixStream) -> Result<Infallible> {
     // A device must be opened inside the user namespace, and while this is still the host's user.
     let devices = spec.mounts.iter().map(|_| Device::open()).collect::<Result<Vec<_>, _>>()?;
     attachments.iter().try_for_each(|attachment| attachment.accepted().map(drop))?;
+    let notice = root::take_notice(&spec.notice).step("open the task's notice")?;
     syscalls::leave_session_keyring().step("leave the session keyring")?;
     become_user(owner, was_root).step("change to the sandbox's user")?;
 
@@ -56,7 +57,7 @@ fn launch(control: &UnixStream) -> Result<Infallible> {
     }
     rustix::process::set_parent_process_death_signal(Some(Signal::KILL)).step("tie init to the launcher")?;
     syscalls::bring_loopback_up().step("bring the loopback interface up")?;
-    root::enter(&spec, owner)?;
+    root::enter(&spec, owner, notice)?;
     root::mount_workspaces(&spec, owner, devices, &attachments)?;
     give_up_privileges().step("give up the privileges")?;
     send(control, &Progress::Ready, &[]).step("report that the sandbox is ready")?;

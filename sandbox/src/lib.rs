@@ -25,5 +25,6 @@ pub use client::{Ending, Interrupt, Sandbox, inner_user};
 pub use error::SandboxError;
 pub use launcher::{LAUNCHER_ARGUMENT, launcher_main};
 pub use messages::{Job, MountPoint, Spec};
+pub use root::NOTICE_FOLDER;
 pub use syscalls::close_inherited_on_exec;
 pub use terminal::is_foreground;

@@ -18,6 +18,8 @@ pub struct Spec {
     pub mounts: Vec<MountPoint>,
     /// Host folders that must not show, even if they lie in a system folder.
     pub masked: Vec<PathBuf>,
+    /// A host folder to show read-only at [`crate::NOTICE_FOLDER`].
+    pub notice: PathBuf,
     pub user_name: String,
     pub home: PathBuf,
 }

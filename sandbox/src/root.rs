@@ -3,17 +3,19 @@
 use std::ffi::CStr;
 use std::fs;
 use std::io;
+use std::os::fd::OwnedFd;
 use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
 
 use leasefs_fuse_client::{Attachment, Device, Owner};
-use rustix::fs::Access;
-use rustix::mount::{MountFlags, UnmountFlags};
+use rustix::fs::{Access, CWD};
+use rustix::mount::{MountFlags, MoveMountFlags, OpenTreeFlags, UnmountFlags};
 
 use crate::error::{Result, SandboxError, Step};
 use crate::messages::Spec;
 use crate::syscalls::make_read_only;
 
+pub const NOTICE_FOLDER: &str = "/run/leasefs";
 /// Where the new root is put together, in the sandbox's own mount namespace.
 const STAGE: &str = "/tmp";
 const SYSTEM_FOLDERS: [&str; 13] = [
@@ -43,13 +45,26 @@ fn mount_new(filesystem: &str, at: &Path, flags: MountFlags, options: &CStr) -> 
     Ok(rustix::mount::mount(filesystem, at, filesystem, flags, options)?)
 }
 
-pub fn enter(spec: &Spec, owner: Owner) -> Result<()> {
+/// Call it as the host's user, who alone can reach the folder.
+pub fn take_notice(folder: &Path) -> rustix::io::Result<OwnedFd> {
+    rustix::mount::open_tree(CWD, folder, OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::OPEN_TREE_CLOEXEC)
+}
+
+fn show_notice(notice: OwnedFd) -> io::Result<()> {
+    let at = staged(NOTICE_FOLDER);
+    fs::create_dir_all(&at)?;
+    rustix::mount::move_mount(notice, "", CWD, &at, MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH)?;
+    make_read_only(&at, false)
+}
+
+pub fn enter(spec: &Spec, owner: Owner, notice: OwnedFd) -> Result<()> {
     mount_new("tmpfs", Path::new(STAGE), INERT, c"mode=755").step("make the sandbox's root")?;
     for folder in SYSTEM_FOLDERS {
         show_read_only(Path::new(folder)).step(format!("show {folder} read-only (this needs Linux 5.12)"))?;
     }
     mask(spec).step("hide the host's folders")?;
     write_accounts(spec, owner).step("write the sandbox's accounts")?;
+    show_notice(notice).step("show the task its rights")?;
     make_devices().step("make /dev")?;
     for folder in ["/tmp", "/var/tmp", "/dev/shm"] {
         mount_new("tmpfs", &staged(folder), INERT, c"mode=1777").step(format!("make {folder}"))?;

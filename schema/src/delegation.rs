@@ -9,8 +9,12 @@ use crate::token::{Chain, Delegation, Token, TokenError};
 
 impl Delegation {
     /// A sub-agent's name starts with its parent's, so it can take no name that others would use.
-    pub fn task_under(&self, parent: &TaskName) -> Result<TaskName, BadName> {
-        self.name.as_ref().map_or(Ok(parent.clone()), |name| format!("{parent}.{name}").try_into())
+    pub fn task_under(&self, parent: &TaskName) -> Result<TaskName, DelegationError> {
+        match &self.name {
+            None => Ok(parent.clone()),
+            Some(name) if name.as_str().contains('.') => Err(DelegationError::Dotted),
+            Some(name) => Ok(format!("{parent}.{name}").try_into()?),
+        }
     }
 
     /// Its rules, for a task with the manifest `parent`. Errors call their file `file_name`.
@@ -63,6 +67,8 @@ pub enum DelegationError {
     Manifest(#[from] ManifestError),
     #[error("a sub-agent's task is named after its parent, and {0}")]
     Name(#[from] BadName),
+    #[error("a sub-agent's name cannot hold a dot, which stands between it and its parent's")]
+    Dotted,
 }
 
 impl Token {
@@ -98,7 +104,7 @@ impl Manifest {
 
     /// The manifest of a sub-agent with these rules. Call [`Manifest::bound_by`] before using it.
     pub fn for_delegate(&self, rules: Option<&Self>) -> Self {
-        let own = rules.unwrap_or(self);
+        let (own, blank) = (rules.unwrap_or(self), Self { mounts: Vec::new(), ..self.clone() });
         let or_parents = |own: &String, parents: &String| if own.is_empty() { parents } else { own }.clone();
         Self {
             agent: or_parents(&own.agent, &self.agent),
@@ -106,15 +112,19 @@ impl Manifest {
             workflow: self.workflow.clone(),
             lease: rules.and_then(|rules| rules.lease),
             toolchains: self.toolchains && own.toolchains,
-            mounts: self.authored_mounts().map(|mount| own.rules_for(mount)).collect(),
+            mounts: self.authored_mounts().map(|mount| rules.unwrap_or(&blank).rules_for(mount)).collect(),
             quota: own.quota.within(self.quota),
             ..own.clone()
         }
     }
 
-    /// Puts each mount under the rules that `parent` has for it now.
-    pub fn bound_by(&mut self, parent: &Self) {
+    /// Puts each mount under the rules that `parent` has for it now. A delegate with no rules of its
+    /// own has those too, less what was withdrawn from it.
+    pub fn bound_by(&mut self, parent: &Self, has_own_rules: bool) {
         for mount in self.mounts.iter_mut().filter(|mount| !mount.is_implicit()) {
+            if !has_own_rules {
+                *mount = Mount { withdrawn: std::mem::take(&mut mount.withdrawn), ..parent.rules_for(mount) };
+            }
             let further = parent.mounts.iter().filter(|outer| outer.name == mount.name).flat_map(|outer| &outer.within);
             mount.within = [parent.rules_for(mount)].into_iter().chain(further.cloned()).collect();
         }
@@ -179,7 +189,7 @@ mod tests {
             let (mut parent, mut policies) = (root.clone(), vec![Policy::new(&root.mounts[0]).unwrap()]);
             for rules in &delegates {
                 let mut child = parent.for_delegate(rules.as_ref());
-                child.bound_by(&parent);
+                child.bound_by(&parent, rules.is_some());
                 policies.push(Policy::new(&child.mounts[0]).unwrap());
                 parent = child;
             }

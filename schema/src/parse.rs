@@ -89,6 +89,24 @@ impl ManifestFile<'_> {
         self.error(self.locate(Some(index), key), message)
     }
 
+    /// An error at one pattern of a mount's list.
+    pub fn pattern_error(&self, index: usize, key: &str, pattern: &str, message: String) -> ManifestError {
+        self.error(self.locate_pattern(index, key, pattern), message)
+    }
+
+    /// The line of a rule that [`Policy::cite`] gave for the mount of this name.
+    pub fn line_of(&self, mount: &str, rule: &str) -> Option<usize> {
+        let index = self.parse().ok()?.mounts.iter().position(|own| own.name == mount).unwrap_or_default();
+        let (key, pattern) = rule.split_once(' ')?;
+        self.pattern_error(index, key, pattern, String::new()).line()
+    }
+
+    fn locate_pattern(&self, mount: usize, key: &str, pattern: &str) -> Option<Range<usize>> {
+        let document = DeTable::parse(self.text).ok()?;
+        let list = document.get_ref().get("mount")?.get_ref().get(mount)?.get_ref().get(key)?.get_ref().as_array()?;
+        list.iter().find(|entry| entry.get_ref().as_str() == Some(pattern)).map(Spanned::span)
+    }
+
     /// An error at `key` at the top of the file.
     pub(crate) fn top_error(&self, key: &str, message: &str) -> ManifestError {
         self.error(self.locate(None, key), message.into())

@@ -36,24 +36,38 @@ impl Pattern {
         Self("**".into())
     }
 
-    /// The pattern that names exactly this path.
+    /// The pattern that names exactly this path, in any list.
     pub(crate) fn literal(path: &RelPath) -> Result<Self, String> {
+        // The closing slash keeps a space at the name's end from looking like a slip.
+        format!("./{}/", Self::escaped(path)?).try_into()
+    }
+
+    /// As a person would name the path in a granting list.
+    pub fn naming(path: &RelPath) -> Result<Self, String> {
+        let plain = Self::try_from(Self::escaped(path)?).ok().filter(|plain| !plain.is_exception());
+        plain.map_or_else(|| Self::literal(path), Ok)
+    }
+
+    fn escaped(path: &RelPath) -> Result<String, String> {
         let path = str::from_utf8(path.as_bytes())
             .map_err(|_| format!("{path} is not valid UTF-8, so no rule can name it; name its folder"))?;
-        let escape = |c: char| if "*?[]{}\\".contains(c) { vec!['\\', c] } else { vec![c] };
-        // The closing slash keeps a space at the name's end from looking like a slip.
-        format!("./{}/", path.chars().flat_map(escape).collect::<String>()).try_into()
+        Ok(path.chars().flat_map(|c| if "*?[]{}\\".contains(c) { vec!['\\', c] } else { vec![c] }).collect())
+    }
+
+    /// Its names up to the first wildcard.
+    pub fn fixed_names(&self) -> impl Iterator<Item = &str> {
+        self.segments().take_while(|text| matches!(Segment::parse(text), Ok(Segment::Literal(_))))
     }
 
     pub(crate) fn as_exception(&self) -> Self {
         Self(format!("!{}", self.body()))
     }
 
-    pub(crate) fn as_str(&self) -> &str {
+    pub fn as_str(&self) -> &str {
         &self.0
     }
 
-    pub(crate) fn is_exception(&self) -> bool {
+    pub fn is_exception(&self) -> bool {
         self.0.starts_with('!')
     }
 
@@ -63,7 +77,7 @@ impl Pattern {
 
     /// Whether it is a bare name, which `hide` matches at any depth. As in a `.gitignore`, a
     /// trailing slash does not count.
-    pub(crate) fn is_bare(&self) -> bool {
+    pub fn is_bare(&self) -> bool {
         !self.body().trim_end_matches('/').contains('/')
     }
 

@@ -9,6 +9,7 @@ use smallvec::SmallVec;
 use crate::decision::{Allowed, Landing, Operation, Refusal, Secrecy};
 use crate::manifest::Mount;
 use crate::path::RelPath;
+use crate::pattern::Pattern;
 use crate::rules::{Rules, Spot};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -72,9 +73,23 @@ impl Policy {
 
     /// The rule that decides `operation` at `place`.
     pub fn cite(&self, place: &Place, operation: Operation) -> &str {
-        let decision = place.decide(operation);
-        let deciding = place.decisions(operation).position(|own| own == decision).unwrap_or_default();
-        self.0[deciding].1.cite(&place.0[deciding].1, operation, decision)
+        let layer = place.deciding_layer(operation);
+        self.0[layer].1.cite(&place.0[layer].1, operation, place.decide(operation))
+    }
+
+    /// The layer and the rule that decide whether a change at `place` is committed.
+    pub fn cite_landing(&self, place: &Place, operation: Operation) -> (usize, &str) {
+        let landing = place.landing(operation);
+        let layer = place.spots().position(|spot| spot.landing(operation) == landing).unwrap_or_default();
+        (layer, self.0[layer].1.cite_landing(&place.0[layer].1, operation))
+    }
+
+    /// Whether showing this pattern to the task tells it of no name that it may not see.
+    pub fn may_show(&self, pattern: &Pattern) -> bool {
+        let text = pattern.segments().collect::<Vec<_>>().join("/").replace('\\', "");
+        RelPath::new(text.as_bytes()).map(|path| self.place(&path)).is_ok_and(|place| {
+            place.decide(Operation::Read { folder: true }).is_ok() && place.secrecy(false) == Secrecy::Public
+        })
     }
 
     /// What keeps the store's entry at `place` from the task, given that something does.
@@ -117,6 +132,12 @@ impl Place {
     pub fn decide(&self, operation: Operation) -> Result<Allowed, Refusal> {
         let refusal = self.decisions(operation).filter_map(Result::err).min();
         refusal.map_or(Ok(Allowed(())), Err)
+    }
+
+    /// 0 for the mount's own rules, 1 for those of the task that it was delegated from, and so on.
+    pub fn deciding_layer(&self, operation: Operation) -> usize {
+        let decision = self.decide(operation);
+        self.decisions(operation).position(|own| own == decision).unwrap_or_default()
     }
 
     /// Whether a change made by `operation` may be committed.

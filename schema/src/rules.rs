@@ -137,6 +137,18 @@ impl Rules {
         }
     }
 
+    pub fn cite_landing(&self, place: &Spot, operation: Operation) -> &str {
+        let cite = |tags| self.exact.cite(&place.exact, tags).or_else(|| self.folded.cite(&place.folded, tags));
+        let rule = match place.landing(operation) {
+            Landing::Lands => Some(self.cite(place, operation, Ok(Allowed(())))),
+            Landing::Scratch => cite(SCRATCH),
+            Landing::Held(Hold::Review) => cite(REVIEW),
+            Landing::Held(Hold::OutOfScope) => cite(WRITING << EXCEPTION_SHIFT),
+            Landing::Held(_) | Landing::Git => builtin::MATCHER.cite(&place.builtin, builtin::HOST_RUNS | builtin::GIT),
+        };
+        rule.unwrap_or("no rule grants it")
+    }
+
     pub fn root(&self) -> Spot {
         Spot {
             exact: self.exact.root(),

@@ -8,10 +8,17 @@ use tonic_types::StatusExt;
 use crate::world::{World, quoted, repository, tool};
 
 /// Calls and requests that only a person may make. `Stop` must come last.
-const PERSON_ONLY: [(&str, &str); 5] =
-    [("Commit", r#"{"approve": true}"#), ("Answer", "{}"), ("Thaw", "{}"), ("TrustKey", "{}"), ("Stop", "{}")];
+const PERSON_ONLY: [(&str, &str); 6] = [
+    ("Commit", r#"{"approve": true}"#),
+    ("Answer", "{}"),
+    ("Thaw", "{}"),
+    ("Undo", "{}"),
+    ("TrustKey", "{}"),
+    ("Stop", "{}"),
+];
 const OPEN_TO_ORCHESTRATORS: &str = "Amend CheckpointAudit Commit Delegate Diff Discard Freeze GetChanges GetTask Grant \
-    ListAsks ListKeys ListTasks ReadAudit Renew RetireKey Revoke VerifyAudit";
+    ListAsks ListKeys ListTasks ReadAudit Renew RetireKey Revoke VerifyAudit \
+    CheckManifest DeleteSnapshot Explain Fork Inspect ListSnapshots Resolve Rollback TakeSnapshot";
 
 /// A broker that also listens on TCP, and `grpcurl`'s arguments for reaching that with a client's name.
 fn with_tcp() -> (World, impl Fn(&str) -> String) {
@@ -96,9 +103,9 @@ fn metrics_count_and_name_nothing() {
     world.sh("leasefs ls").exits(1).says("must be on loopback");
 }
 
-fn with_key<T>(message: T) -> Request<T> {
+fn with_key<T>(key: &str, message: T) -> Request<T> {
     let mut request = Request::new(message);
-    request.metadata_mut().insert("idempotency-key", "once".parse().unwrap());
+    request.metadata_mut().insert("idempotency-key", key.parse().unwrap());
     request
 }
 
@@ -115,11 +122,11 @@ async fn a_retry_gets_the_first_answer_also_after_a_restart() {
     for round in 0..2 {
         world.sh("leasefs stop; leasefs ls").ok();
         let mut broker = BrokerClient::new(world.orchestrator().await);
-        let granted = broker.grant(with_key(grant.clone())).await.unwrap().into_inner();
+        let granted = broker.grant(with_key("g", grant.clone())).await.unwrap().into_inner();
         std::fs::write(world.root().join("token"), &granted.token).unwrap();
         world.run("--token-file $WORLD/token", &format!("touch {round}")).ok();
-        answers.push((granted, broker.commit(with_key(commit.clone())).await.unwrap().into_inner()));
-        let other = broker.grant(with_key(v1::GrantRequest { task: "u".into(), ..grant.clone() })).await;
+        answers.push((granted, broker.commit(with_key("c", commit.clone())).await.unwrap().into_inner()));
+        let other = broker.grant(with_key("g", v1::GrantRequest { task: "u".into(), ..grant.clone() })).await;
         assert_eq!(other.unwrap_err().code(), Code::InvalidArgument);
     }
     assert_eq!(answers[0], answers[1]);

@@ -140,6 +140,7 @@ fn a_delegation_that_cannot_be_honoured_is_refused_with_its_line() {
         ("", "[[mount]]\n[quota]\nfiles = 1", "a call shares its task's `quota`"),
         ("--name s", "workflow = 'other'\n[[mount]]", "stays in its token's workflow"),
         (&format!("--name {}", "n".repeat(64)), "[[mount]]", "named after its parent"),
+        ("--name a.b", "[[mount]]", "cannot hold a dot"),
     ];
     for (options, rules, reason) in cases {
         std::fs::write(world.project.join("d.toml"), format!("version = 1\n{rules}")).unwrap();
@@ -148,4 +149,42 @@ fn a_delegation_that_cannot_be_honoured_is_refused_with_its_line() {
             .exits(1)
             .says(reason);
     }
+}
+
+#[test]
+fn a_call_leaves_nothing_in_the_home_and_decides_nothing_for_its_task() {
+    let world = project("write = ['**']");
+    world.run(AS_PARENT, "echo 1 >~/note; touch work").ok();
+    delegate(&world, "token", "--read '**'", "call");
+    world.run(AS_CALL, "is 1 <~/note; echo 2 | tee ~/note ~/.bashrc").exits(0).never_says("work");
+    for option in ["--rm", "--commit"] {
+        world.run(&format!("{AS_CALL} {option}"), "echo RAN").exits(125).never_says("RAN");
+    }
+    world.run(AS_PARENT, "is 1 <~/note; test ! -e ~/.bashrc; test -e work").ok();
+}
+
+#[test]
+fn a_discarded_delegate_gives_no_reading_back() {
+    let world = project("read = ['**']; [quota]; read_bytes = '1 MiB'");
+    world.sh("head -c 700K /dev/zero >blob").ok();
+    for (name, before, script) in
+        [("a", ":", "cat blob"), ("b", ":", "fails quota cat blob"), ("c", "leasefs stop", "fails quota cat blob")]
+    {
+        delegate(&world, "token", &format!("--name {name}"), "sub");
+        world.sh(before).ok();
+        world.run(&format!("{AS_SUB} --rm"), script).ok();
+    }
+}
+
+#[test]
+fn a_withdrawal_outlasts_a_new_delegation_and_the_parent() {
+    let world = project("write = ['**']");
+    world.sh("leasefs withdraw t private; echo 1 >.env").ok();
+    delegate(&world, "token", "--name sub", "sub");
+    world.run(AS_SUB, "test ! -e private; touch src/new").ok();
+    world.sh("leasefs allow t private .env; leasefs withdraw t.sub docs").ok();
+    world.run(AS_SUB, "cat private/a .env").ok();
+    delegate(&world, "token", "--name sub", "sub");
+    world.run(AS_SUB, "test ! -e docs").ok();
+    world.sh("leasefs withdraw t src; leasefs discard t; leasefs stop; leasefs diff t.sub | is ''").ok();
 }

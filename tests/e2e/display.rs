@@ -26,7 +26,7 @@ fn control_characters_are_shown_as_escapes() {
         shown += &(ran.stdout + &ran.stderr);
     }
     let mut terminal = Terminal::new(&world);
-    shown += &terminal.types("NO_COLOR=1 leasefs diff t\n").until("digest").replace("\r\n", "\n");
+    shown += &terminal.types("PAGER= NO_COLOR=1 leasefs diff t\n").until("digest").replace("\r\n", "\n");
     shown += &world.sh("leasefs commit t; leasefs discard t 2>&1").ok();
     assert!(shown.chars().all(|c| !is_deceptive(c) || c == '\n' || c == '\t'), "{shown:?}");
     assert!(shown.contains(r"+a\u{1b}]0;x\u{7}\r\u{202e}\u{9b}") && !shown.contains("\n  D lines"), "{shown}");

@@ -1,4 +1,4 @@
-//! Random operations on a mount and on a plain folder, which must agree in errnos, in what they
+//! Random operations, snapshots, rollbacks, forks and undos on a mount and on a plain folder, which must agree in errnos, in what they
 //! show, and in what is committed. `LEASEFS_MODEL_SEEDS=100..900` picks other cases.
 
 use std::collections::BTreeMap;
@@ -165,7 +165,16 @@ fn run_case(seed: u64) {
             differing.into_iter().map(|path| (path, found.get(path), expected.get(path))).collect();
         assert!(differences.is_empty(), "{}\nseed {seed}, in {}: {differences:#?}", log.join("\n"), root.display());
     };
-    for _ in 0..STEPS {
+    // The snapshots since the host last changed, and the host's files before each commit since it was last edited.
+    let (mut snapshots, mut before_commits) = (Vec::new(), Vec::new());
+    let commit = |paths: &str, before_commits: &mut Vec<_>| {
+        let before = view(&world.project, false).unwrap();
+        let has_landed = world.sh(&format!("leasefs commit t --approve {paths}")).ok().starts_with("Committed");
+        before_commits.extend(has_landed.then_some(before));
+        before_commits.drain(..before_commits.len().saturating_sub(10));
+        has_landed
+    };
+    for number in 0..STEPS {
         let choice = random.u8(..100);
         match choice {
             0 | 1 => {
@@ -178,7 +187,8 @@ fn run_case(seed: u64) {
             }
             2 => {
                 log.push("commit".into());
-                let said = world.sh("leasefs commit t --approve").ok();
+                let has_landed = commit("", &mut before_commits);
+                snapshots.clear();
                 same(&world.project, false, &log);
                 // Only a commit of something forgets what the task has read.
                 let files = view(&plain, true)
@@ -186,13 +196,14 @@ fn run_case(seed: u64) {
                     .into_iter()
                     .filter(|(_, about)| about.starts_with('0') && about.ends_with("x1"));
                 if let Some((path, _)) =
-                    random.choice(files.collect::<Vec<_>>()).filter(|_| said.starts_with("Committed"))
+                    random.choice(files.collect::<Vec<_>>()).filter(|_| has_landed && random.bool())
                 {
                     let step = if random.bool() {
                         Step::Replace(path, 7, 77)
                     } else {
                         Step::Rename(path, "by-host".into(), RenameFlags::NOREPLACE)
                     };
+                    before_commits.clear();
                     log.push(format!("host: {step:?}"));
                     assert_eq!(step.apply(&plain), step.apply(&world.project));
                     eventually(&format!("the host's edit to show, with seed {seed} after\n{}", log.join("\n")), || {
@@ -204,10 +215,35 @@ fn run_case(seed: u64) {
                 let changes = world.sh("leasefs diff t --name-status").ok();
                 if let Some(line) = random.choice(changes.lines().collect::<Vec<_>>()) {
                     log.push(format!("commit {line}"));
-                    world.sh(&format!("leasefs commit t --approve {}", &line[2..])).ok();
+                    commit(&line[2..], &mut before_commits);
+                    snapshots.clear();
                 }
             }
             4 | 5 => same(&mounted.at, true, &log),
+            6 | 7 => {
+                log.push(format!("snapshot {number}"));
+                world.sh(&format!("leasefs snapshot t {number}; cp -a $WORLD/plain $WORLD/{number}")).ok();
+                snapshots.push(number);
+            }
+            8 | 9 if !snapshots.is_empty() => {
+                let name = random.choice(&snapshots).unwrap();
+                log.push(format!("rollback {name}"));
+                world.sh(&format!("leasefs rollback t {name}; cd $WORLD; rm -r plain; cp -a {name} plain")).ok();
+                same(&mounted.at, true, &log);
+            }
+            10 if !before_commits.is_empty() => {
+                log.push("undo".into());
+                world.sh("leasefs undo t").ok();
+                assert!(view(&world.project, false).ok() == before_commits.pop(), "{}\nseed {seed}", log.join("\n"));
+                same(&mounted.at, true, &log);
+                snapshots.clear();
+            }
+            11 if random.u8(..3) == 0 => {
+                log.push("go on in a fork".into());
+                world.sh("leasefs fork t f; leasefs discard t; leasefs fork f t; leasefs discard f").ok();
+                drop(mounted);
+                (mounted, snapshots, before_commits) = (world.mount(), Vec::new(), Vec::new());
+            }
             _ => {
                 let step = Step::random(&mut random, &plain);
                 let (found, expected) = (step.apply(&mounted.at), step.apply(&plain));

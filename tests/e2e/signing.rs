@@ -61,7 +61,13 @@ fn keys_are_rotated_and_revoked_with_all_that_they_signed() {
     runs(&world, "b").exits(125).says("not trusted");
     world.sh("leasefs delegate --token-file $WORLD/a --name sub >$WORLD/sub").ok();
     let mut shell = world.shell_with("--token-file $WORLD/sub");
-    world.sh("leasefs key trust two $WORLD/two.pub; leasefs key retire one").ok();
+    world.sh("leasefs key trust two $WORLD/two.pub").ok();
+    sign(&world, "one", "shared");
+    runs(&world, "shared").ok();
+    sign(&world, "two", "shared");
+    runs(&world, "shared").exits(125).says("belongs to another task");
+    world.sh("leasefs key retire one").ok();
+    runs(&world, "shared").ok();
     runs(&world, "a").ok();
     runs(&world, "b").ok();
     runs(&world, "unused").exits(125).says("retired");

@@ -135,7 +135,7 @@ fn at_the_end_a_person_reviews_and_chooses() {
         }
         terminal.sees("host> ");
     };
-    answer("echo one >committed", &[("r\n", "\x1b[32m+one"), ("c\n", "Committed")]);
+    answer("echo one >committed", &[("c\n", "Committed")]);
     answer("touch kept", &[("\n", "unchanged")]);
     answer("touch interrupted", &[("\x03", "^C")]);
     answer("touch discarded", &[("d\n", "whole word"), ("discard\n", "Discarded")]);

@@ -13,6 +13,7 @@ use crate::broker::{Target, task_name};
 use crate::database::{Held, Trust};
 use crate::error::{Error, Result};
 use crate::gate;
+use crate::lease::Ended;
 use crate::task::Task;
 
 fn target(call: &Call, target: Option<v1::Target>) -> Result<Target> {
@@ -90,13 +91,17 @@ pub fn revoke(call: &Call, request: v1::RevokeRequest) -> Result<v1::RevokeRespo
 
 pub fn freeze(call: &Call, request: v1::FreezeRequest) -> Result<v1::FreezeResponse> {
     let tasks = call.select(&target(call, request.target)?)?;
-    call.freeze(&tasks).map(|()| v1::FreezeResponse { tasks: described(&tasks) })
+    call.freeze(&tasks)?;
+    Ok(v1::FreezeResponse { tasks: described(&call.with_delegates(tasks)?) })
 }
 
 pub fn thaw(call: &Call, request: v1::ThawRequest) -> Result<v1::ThawResponse> {
     let person = call.person("thaw a task")?;
-    let mut tasks = call.select(&target(call, request.target)?)?;
-    tasks.retain(|task| task.lease.terms().freeze.is_some());
+    let (tasks, others): (Vec<_>, Vec<_>) =
+        call.select(&target(call, request.target)?)?.into_iter().partition(|task| task.lease.terms().freeze.is_some());
+    if let Some(delegate) = others.iter().find(|task| tasks.is_empty() && task.lease.check() == Err(Ended::Frozen)) {
+        return Err(Error::Precondition(delegate.lease.explain()));
+    }
     tasks.iter().try_for_each(|task| call.thaw(task, person))?;
     Ok(v1::ThawResponse { tasks: described(&tasks) })
 }

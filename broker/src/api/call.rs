@@ -66,7 +66,7 @@ impl Api {
         handle: fn(&Call, I) -> Result<O>,
     ) -> Result<Response<O>, Status> {
         let call = self.begin(method, &request);
-        let key = request.metadata().get(IDEMPOTENCY_KEY).map(|key| key.as_bytes().escape_ascii().to_string());
+        let key = request.metadata().get(IDEMPOTENCY_KEY).map(|key| key.as_bytes().to_vec());
         let handled = tokio::task::spawn_blocking(move || {
             call.conclude(match key {
                 Some(key) => call.once(&key, request.into_inner(), handle),
@@ -95,7 +95,7 @@ impl Call {
     /// Gives a repeat of a call that succeeded the same answer.
     fn once<I: Message, O: Message + Default>(
         &self,
-        key: &str,
+        key: &[u8],
         request: I,
         handle: fn(&Self, I) -> Result<O>,
     ) -> Result<O> {
@@ -111,14 +111,14 @@ impl Call {
             return Err(Error::Invalid(format!("an {IDEMPOTENCY_KEY} has from 1 to {MAX_KEY_BYTES} bytes")));
         }
         // A person's answer is not an orchestrator's to fetch.
-        let key = format!("{} {} {key}", self.person.is_some(), self.method);
+        let key = format!("{} {}", self.person.is_some(), key.escape_ascii());
         if !UNDER_WAY.lock().insert(key.clone()) {
             return Err(Error::Aborted(format!(
                 "a call with this {IDEMPOTENCY_KEY} is still under way\nSend it again later."
             )));
         }
         let (UnderWay(key), database) = (&UnderWay(key), &self.gate.database);
-        let hash = blake3::hash(&request.encode_to_vec()).into();
+        let hash = blake3::Hasher::new_derive_key(self.method).update(&request.encode_to_vec()).finalize().into();
         match database.answer(key)? {
             Some((known, answer)) if known == hash => {
                 O::decode(answer.as_slice()).doing(|| "read a saved answer".into())

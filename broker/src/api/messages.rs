@@ -14,9 +14,20 @@ use crate::gate::{Change, ChangeSet, FOLDER_MODE, MountChanges, Outcome, Selecti
 use crate::lease::Ended;
 use crate::task::Task;
 
+pub fn given(text: &str) -> Option<&str> {
+    Some(text).filter(|text| !text.is_empty())
+}
+
 pub fn selection(selection: Option<v1::Selection>) -> Result<(TaskName, Selection)> {
-    let v1::Selection { task, paths, branch } = selection.unwrap_or_default();
-    Ok((task_name(&task)?, Selection { paths, branch }))
+    let v1::Selection { task, paths, branch, within_digest, from_snapshot, to_snapshot } =
+        selection.unwrap_or_default();
+    if !from_snapshot.is_empty() || !to_snapshot.is_empty() {
+        return Err(Error::Invalid("snapshots can only be compared, and that starts with `from_snapshot`".into()));
+    }
+    if branch && !within_digest.is_empty() {
+        return Err(Error::Invalid("a branch is taken whole; give its `digest` in place of `within_digest`".into()));
+    }
+    Ok((task_name(&task)?, Selection { paths, branch, within: given(&within_digest).map(str::to_owned) }))
 }
 
 pub fn page_token(number: u64, text: &str) -> String {
@@ -51,12 +62,16 @@ pub fn task(task: &Task) -> v1::Task {
         at: mount.at.clone(),
         implicit: mount.is_implicit(),
     });
+    let ([[files, bytes], [total_files, total_bytes]], mounted) = (task.progress.read(), task.is_mounted());
     v1::Task {
+        usage: mounted.then(|| usage(task)),
+        progress: Some(v1::Progress { files, total_files, bytes, total_bytes }),
+        notice: task.notice.folder.display().to_string(),
         name: task.name.to_string(),
         agent: manifest.agent.clone(),
         intent: manifest.intent.clone(),
         state: state.into(),
-        mounted: task.is_mounted(),
+        mounted,
         created_ms: grant.row.created_ms,
         expires_ms: task.lease.terms().expiry.wall_ms(),
         granted_ms: grant.claims.issued_ms,
@@ -133,6 +148,7 @@ fn change(mount: &MountChanges, change: &Change, with_lines: bool) -> io::Result
         mount: mount.label.clone(),
         path: change.path.as_bytes().into(),
         kind: kind.into(),
+        renamed_from: change.renamed_from.as_ref().map_or(Vec::new(), |from| from.as_bytes().into()),
         old_mode: change.old.as_ref().map_or(0, |old| old.mode),
         new_mode: change.new.as_ref().map_or(0, |new| new.mode),
         held: change.hold.map(|hold| hold.to_string()).unwrap_or_default(),

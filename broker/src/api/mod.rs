@@ -6,6 +6,7 @@ mod call;
 mod changes;
 mod keys;
 mod messages;
+mod snapshots;
 mod streams;
 mod tasks;
 
@@ -42,6 +43,16 @@ service! {
     fn discard(DiscardRequest) -> DiscardResponse = tasks::discard;
     fn get_changes(GetChangesRequest) -> ChangeSet = changes::get;
     fn commit(CommitRequest) -> CommitResponse = changes::commit;
+    fn inspect(InspectRequest) -> InspectResponse = changes::inspect;
+    fn undo(UndoRequest) -> CommitResponse = changes::undo;
+    fn resolve(ResolveRequest) -> ResolveResponse = changes::resolve;
+    fn take_snapshot(SnapshotRequest) -> Snapshot = snapshots::take;
+    fn list_snapshots(ListSnapshotsRequest) -> ListSnapshotsResponse = snapshots::list;
+    fn delete_snapshot(SnapshotRequest) -> DeleteSnapshotResponse = snapshots::delete;
+    fn rollback(SnapshotRequest) -> Snapshot = snapshots::roll_back;
+    fn fork(ForkRequest) -> GrantResponse = tasks::fork;
+    fn explain(ExplainRequest) -> ExplainResponse = tasks::explain;
+    fn check_manifest(GrantRequest) -> CheckManifestResponse = tasks::check_manifest;
     fn amend(AmendRequest) -> AmendResponse = access::amend;
     fn list_asks(ListAsksRequest) -> ListAsksResponse = access::list_asks;
     fn answer(AnswerRequest) -> AnswerResponse = access::answer;

@@ -8,8 +8,9 @@ use leasefs_schema::{ManifestFile, Token};
 
 use super::call::Call;
 use super::messages;
-use crate::broker::task_name;
+use crate::broker::{Granted, task_name};
 use crate::error::{Error, Result};
+use crate::gate;
 use crate::time::now_ms;
 
 pub fn grant(call: &Call, request: GrantRequest) -> Result<v1::GrantResponse> {
@@ -19,9 +20,24 @@ pub fn grant(call: &Call, request: GrantRequest) -> Result<v1::GrantResponse> {
         }
         return redeem(call, &Token::new(&request.token), &request);
     }
-    let granted = call.grant(&request)?;
+    call.grant(&request).map(granted)
+}
+
+fn granted(granted: Granted) -> v1::GrantResponse {
     let (task, token) = (Some(messages::task(&granted.task)), granted.token.expose().into());
-    Ok(v1::GrantResponse { task, token, created: granted.created, call: false })
+    v1::GrantResponse { task, token, created: granted.created, call: false }
+}
+
+pub fn check_manifest(call: &Call, request: GrantRequest) -> Result<v1::CheckManifestResponse> {
+    Ok(v1::CheckManifestResponse { warnings: call.check_manifest(&request)? })
+}
+
+pub fn fork(call: &Call, request: v1::ForkRequest) -> Result<v1::GrantResponse> {
+    call.fork(&task_name(&request.task)?, &task_name(&request.name)?, messages::given(&request.snapshot)).map(granted)
+}
+
+pub fn explain(call: &Call, request: v1::ExplainRequest) -> Result<v1::ExplainResponse> {
+    call.with_work(&task_name(&request.task)?, |work| gate::explain(work, &request.path))
 }
 
 fn redeem(call: &Call, token: &Token, host: &GrantRequest) -> Result<v1::GrantResponse> {
@@ -37,7 +53,7 @@ fn redeem(call: &Call, token: &Token, host: &GrantRequest) -> Result<v1::GrantRe
 }
 
 pub fn delegate(call: &Call, request: v1::DelegateRequest) -> Result<v1::GrantResponse> {
-    let name = Some(&request.name).filter(|name| !name.is_empty()).map(|name| task_name(name)).transpose()?;
+    let name = messages::given(&request.name).map(task_name).transpose()?;
     let rules = request.manifest.as_ref().map(|file| ManifestFile { name: &file.name, text: &file.text });
     let lifetime = Some(Duration::from_millis(request.expires_in_ms)).filter(|lifetime| !lifetime.is_zero());
     redeem(call, &Token::new(&request.token).narrow(name, rules, lifetime, now_ms())?, &GrantRequest::default())
@@ -69,5 +85,11 @@ pub fn get(call: &Call, request: v1::GetTaskRequest) -> Result<v1::GetTaskRespon
 }
 
 pub fn discard(call: &Call, request: v1::DiscardRequest) -> Result<v1::DiscardResponse> {
-    Ok(v1::DiscardResponse { unlanded: call.discard(&task_name(&request.task)?)? })
+    let name = task_name(&request.task)?;
+    if request.dry_run {
+        let checked =
+            call.with_work(&name, |work| if request.only_if_finished { call.check_is_finished(work) } else { Ok(()) });
+        return checked.map(|()| v1::DiscardResponse::default());
+    }
+    Ok(v1::DiscardResponse { unlanded: call.discard(&name, request.only_if_finished)? })
 }

@@ -3,6 +3,7 @@
 use std::fs::File;
 use std::io::{self, Read, Seek, SeekFrom};
 use std::path::{Path, PathBuf};
+use std::time::{Duration, UNIX_EPOCH};
 
 use super::log::lines;
 use super::{Audit, Entry, Kind};
@@ -47,6 +48,12 @@ impl Audit {
         let task = memchr::memmem::Finder::new(&task);
         for (number, path) in &segments[passed..] {
             let Some(mut file) = if_present(File::open(path))? else { continue };
+            // File times can lag the clock by a tick.
+            if file.metadata()?.modified()? + Duration::from_secs(2)
+                < UNIX_EPOCH + Duration::from_millis(query.since_ms)
+            {
+                continue;
+            }
             query.position = (*number, if *number == query.position.0 { query.position.1 } else { 0 });
             let mut bytes = Vec::new();
             file.seek(SeekFrom::Start(query.position.1)).and_then(|_| file.read_to_end(&mut bytes))?;

@@ -52,16 +52,19 @@ impl Trail {
         Ok(())
     }
 
-    pub fn refusal(&self, entry: Entry) {
+    /// Says whether it got a record of its own.
+    pub fn refusal(&self, entry: Entry) -> bool {
         let (written, counted) = self.refusals.get();
         if written < MAX_REFUSALS && self.said.borrow_mut().insert(key_of(&entry)) && self.write(entry).is_ok() {
-            return self.refusals.set((written + 1, counted));
+            self.refusals.set((written + 1, counted));
+            return true;
         }
         self.refusals.set((written, counted + 1));
         // So that a crash loses at most half of the count.
         if counted + 1 >= 1024 && (counted + 1).is_power_of_two() {
             self.report_count();
         }
+        false
     }
 
     pub fn report_count(&self) {

@@ -13,8 +13,8 @@ use crate::asks::Answer;
 use crate::audit::{Entry, Kind};
 use crate::error::{Error, Result};
 use crate::gate::Selection;
-use crate::lease::{Ended, FREEZING_TIME, Terms};
-use crate::task::Task;
+use crate::lease::{FREEZING_TIME, Terms};
+use crate::task::{Grant, Task, Work};
 
 /// Which tasks a request is about.
 pub enum Target {
@@ -51,8 +51,8 @@ impl Broker {
 
     /// Starts the task's lease afresh. Its token's end does not move.
     pub fn renew(&self, task: &Task) -> Result<()> {
-        if let Err(ended @ (Ended::Expired { .. } | Ended::Revoked)) = task.lease.check() {
-            return Err(Error::Precondition(ended.explain(&task.name)));
+        if task.lease.check().is_err_and(|ended| !ended.is_pause()) {
+            return Err(Error::Precondition(task.lease.explain()));
         }
         self.change_terms(task, Terms::renew)
     }
@@ -87,7 +87,9 @@ impl Broker {
         let task = self.task(name)?;
         let _family = task.family.lock();
         let amended = self.amend_one(name, amendment, paths);
-        let follow = |delegate: &Arc<Task>| delegate.work().and_then(|mut work| work.amend_grant(work.rebound()));
+        let follow = |delegate: &Arc<Task>| {
+            delegate.work().and_then(|mut work| self.change_rules(work.rebound(), &mut work, true))
+        };
         // One that fails must not keep the others from following.
         self.delegates(&task)?.iter().map(follow).fold(amended, Result::and)
     }
@@ -117,16 +119,19 @@ impl Broker {
                     work.record(entry)?
                 }
             }
-            grant.row.token = Token::sign(&grant.claims, &self.gate.key);
-            let saving = self.saving_terms.lock();
-            grant.row.terms = work.task.lease.terms();
-            let saved = self.gate.database.save_task(&grant.row, None);
-            drop(saving);
-            // A withdrawal that cannot be saved still holds for the running mount.
-            let applied =
-                if saved.is_ok() || amendment == Amendment::Withdraw { work.amend_grant(grant) } else { Ok(()) };
-            saved.and(applied)
+            self.change_rules(grant, work, amendment == Amendment::Withdraw)
         })
+    }
+
+    /// With `even_unsaved`, rules that cannot be saved still hold for the running mount.
+    fn change_rules(&self, mut grant: Grant, work: &mut Work, even_unsaved: bool) -> Result<()> {
+        grant.row.token = Token::sign(&grant.claims, &self.gate.key);
+        let saving = self.saving_terms.lock();
+        grant.row.terms = work.task.lease.terms();
+        let saved = self.gate.database.save_task(&grant.row, None);
+        drop(saving);
+        let applied = if saved.is_ok() || even_unsaved { work.amend_grant(grant) } else { Ok(()) };
+        saved.and(applied)
     }
 
     /// Answers the opens that wait for these paths. `for_task` spares later ones the wait.
@@ -172,7 +177,7 @@ impl Broker {
             task.wake_sessions();
         }
         let saved = self.gate.database.revoke_tasks(&tasks.iter().map(|task| task.id.as_str()).collect::<Vec<_>>());
-        let mut unstopped = Task::end_sessions(&tasks, |name| Ended::Revoked.explain(name));
+        let mut unstopped = Task::end_sessions(&tasks, |task| task.lease.explain());
         unstopped.extend(
             saved.err().map(|error| {
                 format!("the revocation was not saved, so it lasts only until the broker restarts: {error}")

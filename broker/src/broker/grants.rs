@@ -4,15 +4,14 @@ use std::sync::Arc;
 
 use leasefs_proto::v1::GrantRequest;
 use leasefs_schema::token::key_id;
-use leasefs_schema::{Claims, Mount, TaskName, Token};
+use leasefs_schema::{Claims, TaskName, Token};
 
 use super::resolve::{Authored, Resolver};
-use super::{Broker, task_name};
+use super::{Broker, names, task_name};
 use crate::audit::{Entry, Kind};
-use crate::database::TaskRow;
+use crate::database::{Key, TaskRow, Trust};
 use crate::disk::random_hex;
-use crate::error::{Doing, Error, Result};
-use crate::gate;
+use crate::error::{Error, Result};
 use crate::lease::{Ended, Terms};
 use crate::task::{Grant, Task};
 use crate::time::{format_ms, now_ms};
@@ -37,12 +36,15 @@ type Author<'a> = &'a dyn Fn(Option<&Grant>) -> Result<Authored>;
 impl Broker {
     pub fn grant(&self, request: &GrantRequest) -> Result<Granted> {
         let resolver = Resolver { request, state: &self.state };
-        let name = if request.task.is_empty() { self.unused_name()? } else { task_name(&request.task)? };
-        self.issue(&name, None, &resolver, &|earlier| resolver.authored(earlier))
-    }
-
-    fn unused_name(&self) -> Result<TaskName> {
-        task_name(&format!("task-{}", &random_hex()[..8]))
+        let author = |earlier: Option<&Grant>| resolver.authored(earlier);
+        if !request.task.is_empty() {
+            return self.issue(&task_name(&request.task)?, None, &resolver, &author);
+        }
+        let fill = |grant: &Grant| self.inherit(grant, &request.from_task);
+        let create = |attempt| {
+            task_name(&names::suggest(attempt)).and_then(|name| self.create(&name, None, &resolver, &author, &fill))
+        };
+        (0..).find_map(|attempt| create(attempt).transpose()).expect("the tries have no end")
     }
 
     /// With an offer from a parent, the caller holds the family's lock.
@@ -53,15 +55,26 @@ impl Broker {
         resolver: &Resolver,
         author: Author,
     ) -> Result<Granted> {
-        let creating = self.creating.lock();
+        let fill = |grant: &Grant| self.inherit(grant, &resolver.request.from_task);
+        if let Some(granted) = self.create(name, offer, resolver, author, &fill)? {
+            return Ok(granted);
+        }
+        let task = self.task(name)?;
+        self.grant_again(&task, offer, resolver, author).map(|token| Granted { task, token, created: false })
+    }
+
+    /// `None` if the name is taken. `fill` gives the task its first files, before it is saved.
+    pub(super) fn create(
+        &self,
+        name: &TaskName,
+        offer: Option<&Offer>,
+        resolver: &Resolver,
+        author: Author,
+        fill: &dyn Fn(&Grant) -> Result<()>,
+    ) -> Result<Option<Granted>> {
+        let _creating = self.creating.lock();
         if self.gate.database.task(name)?.is_some() {
-            drop(creating);
-            let task = self.task(name)?;
-            return self.grant_again(&task, offer, resolver, author).map(|token| Granted {
-                task,
-                token,
-                created: false,
-            });
+            return Ok(None);
         }
         let authored = author(None)?;
         let parent = offer.and_then(|offer| offer.parent.clone());
@@ -79,11 +92,11 @@ impl Broker {
             manifest_file: None,
         };
         let grant = self.sign(row, authored, offer, resolver)?;
-        let made = self.inherit(&grant, &resolver.request.from_task).and_then(|()| self.save_grant(&grant, offer));
+        let made = fill(&grant).and_then(|()| self.save_grant(&grant, offer));
         if made.is_err() {
             std::fs::remove_dir_all(self.state.task(&grant.row.id)).ok();
         }
-        made.and_then(|()| self.task(name)).map(|task| Granted { task, token: grant.row.token, created: true })
+        made.and_then(|()| self.task(name)).map(|task| Some(Granted { task, token: grant.row.token, created: true }))
     }
 
     fn grant_again(&self, task: &Task, offer: Option<&Offer>, resolver: &Resolver, author: Author) -> Result<Token> {
@@ -100,11 +113,14 @@ impl Broker {
                 "task {name} was delegated, and gets its tokens from its parent's\nUse `leasefs delegate`, then `--token-file`."
             )));
         }
+        // A key takes over the tasks of one that it has replaced, and no others.
+        let is_retired = |key: &Key| key.trust == Trust::Retired && earlier.row.issuer.as_ref() == Some(&key.id);
+        let is_orphan = offer.is_some() && self.gate.database.keys()?.iter().any(is_retired);
         if earlier.row.parent.as_ref() != parent.map(|parent| &parent.id)
-            || offer.is_some_and(|offer| offer.issuer.is_some() != earlier.row.issuer.is_some())
+            || offer.is_some_and(|offer| offer.issuer != earlier.row.issuer && !is_orphan)
         {
             return Err(Error::Denied(format!(
-                "the token's task name, {name}, belongs to another task\nUse another name."
+                "the token's task name, {name}, belongs to another task\nUse another name, or discard that task."
             )));
         }
         let _family = parent.is_none().then(|| task.family.lock());
@@ -115,8 +131,8 @@ impl Broker {
                 Some(offer) if offer.issued_ms < work.grant.claims.issued_ms => return Err(replaced(name)),
                 _ => {}
             }
-            if let Err(ended @ (Ended::Revoked | Ended::Frozen)) = task.lease.check() {
-                return Err(Error::Denied(ended.explain(name)));
+            if let Err(Ended::Revoked | Ended::Frozen) = task.lease.check() {
+                return Err(Error::Denied(task.lease.explain()));
             }
             let authored = author(Some(&work.grant))?;
             work.wait_until_unmounted()?;
@@ -138,9 +154,8 @@ impl Broker {
             // Each moves to its parent's new meter.
             for delegate in &delegates {
                 let mut work = delegate.work()?;
-                work.wait_until_unmounted()?;
-                let committed = self.gate.database.committed(&delegate.id)?;
-                work.replace_grant(Grant { committed, ..work.rebound() });
+                Task::end_sessions(&[delegate], |_| delegate.lease.explain());
+                work.replace_grant(Grant { spent: self.gate.database.spent(&delegate.id)?, ..work.rebound() });
             }
             Ok(work.grant.row.token.clone())
         })
@@ -158,7 +173,8 @@ impl Broker {
     }
 
     fn sign(&self, mut row: TaskRow, authored: Authored, offer: Option<&Offer>, resolver: &Resolver) -> Result<Grant> {
-        let Authored { mut manifest, is_default, file } = authored;
+        let Authored { mut manifest, is_default, file, sibling } = authored;
+        sibling.iter().for_each(|sibling| row.issuer.clone_from(&sibling.row.issuer));
         let parent = offer.and_then(|offer| offer.parent.as_ref());
         if let Some(offer) = offer {
             if self.gate.database.is_redeemed(&offer.grant)? {
@@ -178,64 +194,23 @@ impl Broker {
         resolver.add_implicit(
             &mut manifest,
             &self.state.task(&row.id),
-            parents.as_ref().map(|grant| &grant.claims.manifest),
+            parents.as_ref().or(sibling.as_ref()).map(|grant| &grant.claims.manifest),
         )?;
-        parents.iter().for_each(|grant| manifest.bound_by(&grant.claims.manifest));
+        parents.iter().for_each(|grant| manifest.bound_by(&grant.claims.manifest, file.is_some()));
         let claims = Claims {
             broker: key_id(&self.gate.key.verifying_key()),
             issuer: None,
             task: row.name.clone(),
             grant: offer.map_or_else(random_hex, |offer| offer.grant.clone()),
-            issued_ms: offer.map_or_else(now_ms, |offer| offer.issued_ms),
+            issued_ms: offer.map_or(u64::MAX, |offer| offer.issued_ms).min(now_ms()),
             expires_ms: row.terms.expiry.wall_ms(),
             manifest,
         };
         let token = Token::sign(&claims, &self.gate.key);
         Ok(Grant {
-            committed: self.gate.database.committed(&row.id)?,
+            spent: self.gate.database.spent(&row.id)?,
             row: TaskRow { token, default_manifest: is_default, manifest_file: file, ..row },
             claims,
-        })
-    }
-
-    /// Gives a task that is not saved yet the scratch and ignored files of the task named `from`.
-    fn inherit(&self, grant: &Grant, from: &str) -> Result<()> {
-        if from.is_empty() {
-            return Ok(());
-        }
-        let heir = Task::new(&self.state, &self.audit, grant.clone(), None);
-        let mut heir = heir.work()?;
-        self.with_work(&task_name(from)?, |giver| {
-            let (givers, heirs) = (giver.mounts(), heir.mounts());
-            if givers[0].store != heirs[0].store {
-                return Err(Error::Precondition(format!(
-                    "task {from} belongs to {}\nName a task of this project.",
-                    givers[0].store
-                )));
-            }
-            giver.collect_mapped_writes()?;
-            for mount in &heirs {
-                let is_twin =
-                    |other: &&Mount| other.name == mount.name && (mount.is_implicit() || other.store == mount.store);
-                let Some(twin) = givers.iter().find(is_twin).filter(|twin| giver.overlay_folder(twin).exists()) else {
-                    continue;
-                };
-                let copying = || format!("copy the files of task {from}");
-                let source = giver.workspace(twin)?;
-                let mut source = source.lock();
-                source.overlay.fork_to(&heir.overlay_folder(mount)).doing(copying)?;
-                if !mount.is_implicit() {
-                    let dropped = gate::all_but_by_products(&mut source).doing(copying)?;
-                    let inherited = heir.workspace(mount)?;
-                    let mut inherited = inherited.lock();
-                    inherited.revert(&dropped).doing(copying)?;
-                    // What only the giver's own rules left out would be a change of the heir's.
-                    gate::all_but_by_products(&mut inherited)
-                        .and_then(|rest| inherited.revert(&rest))
-                        .doing(copying)?;
-                }
-            }
-            Ok(())
         })
     }
 }

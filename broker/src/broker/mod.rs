@@ -1,9 +1,12 @@
 //! The tasks of one state folder: finding, loading and deleting them.
 
 mod access;
+mod copies;
 mod grants;
 mod keys;
+mod names;
 mod resolve;
+mod slips;
 mod tokens;
 
 use std::collections::{HashMap, HashSet};
@@ -11,11 +14,14 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::time::{Duration, Instant};
 
-use leasefs_schema::TaskName;
+use leasefs_proto::v1::GrantRequest;
+use leasefs_schema::{ManifestFile, TaskName};
 use parking_lot::Mutex;
 
 pub use access::Target;
+pub use grants::Granted;
 
+use self::resolve::Resolver;
 use crate::audit::{Audit, Entry, Kind};
 use crate::config::Config;
 use crate::database::{Database, TaskRow};
@@ -23,6 +29,8 @@ use crate::disk::if_present;
 use crate::error::{Doing, Error, Result};
 use crate::gate::{self, Check, Gate};
 use crate::lease::Ended;
+use crate::quota::Usage;
+use crate::snapshots::{self, Snapshot};
 use crate::state::StateFolder;
 use crate::task::{Grant, Task, Work};
 
@@ -101,6 +109,14 @@ impl Broker {
         Ok(broker)
     }
 
+    /// What a grant would refuse the manifest for, or else what looks like a slip in it.
+    pub fn check_manifest(&self, request: &GrantRequest) -> Result<Vec<String>> {
+        let file = request.manifest.as_ref().ok_or_else(|| Error::Invalid("the request has no manifest".into()))?;
+        let file = ManifestFile { name: &file.name, text: &file.text };
+        let manifest = Resolver { request, state: &self.state }.parse(file)?;
+        Ok(slips::warnings(file, &manifest))
+    }
+
     pub fn busy(self: &Arc<Self>) -> Busy {
         self.activity.lock().0 += 1;
         Busy(self.clone())
@@ -125,9 +141,9 @@ impl Broker {
         let parent = row.parent.as_ref().map(|id| database.task_by_id(id)).transpose()?.flatten();
         let parent = parent.map(|parent| self.load(loaded, &parent.name)).transpose()?;
         let verified = row.token.verify(&self.gate.key.verifying_key());
-        let mut claims = verified.doing(|| format!("trust the stored grant of task {name}"))?.claims;
-        parent.iter().for_each(|parent| claims.manifest.bound_by(&parent.grant().claims.manifest));
-        let grant = Grant { committed: database.committed(&row.id)?, row, claims };
+        let claims = verified.doing(|| format!("trust the stored grant of task {name}"))?.claims;
+        let mut grant = Grant { spent: database.spent(&row.id)?, row, claims };
+        parent.iter().for_each(|parent| grant.bind_to(parent));
         let task = Arc::new(Task::new(&self.state, &self.audit, grant, parent));
         loaded.insert(name.clone(), (task.clone(), Instant::now()));
         Ok(task)
@@ -172,18 +188,27 @@ impl Broker {
     }
 
     /// Returns the commits and stashes that went with the task.
-    pub fn discard(&self, name: &TaskName) -> Result<Vec<String>> {
+    pub fn discard(&self, name: &TaskName, only_if_finished: bool) -> Result<Vec<String>> {
         let task = self.task(name)?;
         let _family = task.family.lock();
         let delegates = self.delegates(&task)?;
-        if !delegates.is_empty() {
+        if !delegates.is_empty() && !only_if_finished {
             self.revoke(&delegates);
         }
         self.with_work(name, |work| {
             let task = work.task;
-            Task::end_sessions(&[task], |name| format!("task {name} was discarded"));
+            if only_if_finished {
+                self.check_is_finished(work)?;
+            }
+            Task::end_sessions(&[task], |_| format!("task {name} was discarded"));
             // A task whose store is gone can still be discarded.
             let unlanded = gate::unlanded(work).unwrap_or_default();
+            let is_metered = task.parent.is_some() && work.grant.claims.manifest.quota.read_bytes.is_some();
+            let read = if is_metered { work.bytes_read().unwrap_or_default() } else { 0 };
+            if read > 0 {
+                self.gate.database.save_reading(&work.grant.claims.grant, read)?;
+                task.meter().replace(Usage::default(), Usage::read(read));
+            }
             let mut loaded = self.loaded.lock();
             self.gate.database.delete_task(&task.id)?;
             loaded.remove(name);
@@ -195,6 +220,28 @@ impl Broker {
             self.record_ending(task, Entry::new(Kind::Discard, "discard"));
             Ok(unlanded)
         })
+    }
+
+    /// Succeeds if discarding the task would lose only by-products, and disturb nobody.
+    pub fn check_is_finished(&self, work: &mut Work) -> Result<()> {
+        let (task, grant) = (work.task, work.grant.clone());
+        let has_ended = task.lease.check().is_err_and(|ended| !ended.is_pause());
+        let reason = if task.is_mounted() {
+            "it is running"
+        } else if !self.delegates(task)?.is_empty() {
+            "it has delegates"
+        } else if !has_ended && task.lease.terms().freeze.is_some() {
+            "it is frozen"
+        } else if !has_ended && !grant.row.default_manifest && self.gate.database.receipts(&task.id)?.is_empty() {
+            "its token may still be used"
+        } else if !snapshots::list(work)?.iter().all(Snapshot::is_expendable) {
+            "it has snapshots"
+        } else if gate::review(work, &Default::default())?.has_work() {
+            "it has uncommitted work"
+        } else {
+            return Ok(());
+        };
+        Err(Error::Precondition(reason.into()))
     }
 
     pub fn end_all_sessions(&self, reason: &str) {
@@ -211,6 +258,7 @@ impl Broker {
         if let Err(error) = self.gate.database.prune_answers() {
             tracing::warn!(%error, "old answers could not be deleted");
         }
+        self.gate.shown.drop_unused();
         self.unload_idle_tasks();
     }
 

@@ -4,12 +4,14 @@
 use std::fs;
 use std::io;
 use std::path::{Component, Path, PathBuf};
+use std::sync::Arc;
 
 use leasefs_proto::v1::{GrantRequest, Toolchain};
 use leasefs_schema::manifest::{HOME, WORKSPACE};
 use leasefs_schema::pattern::Pattern;
 use leasefs_schema::{Manifest, ManifestFile, Mount};
 
+use super::slips;
 use crate::disk::create_private_folder;
 use crate::error::{Doing, Error, Result};
 use crate::git::work_tree_of;
@@ -32,13 +34,17 @@ pub struct Authored {
     pub is_default: bool,
     /// The name and text of its file.
     pub file: Option<(String, String)>,
+    /// The grant of the task that this one is a fork of.
+    pub sibling: Option<Arc<Grant>>,
 }
 
 impl Resolver<'_> {
     pub fn authored(&self, earlier: Option<&Grant>) -> Result<Authored> {
         let file = match (&self.request.manifest, earlier) {
             (Some(file), _) => file,
-            (None, None) => return Ok(Authored { manifest: self.default_manifest()?, is_default: true, file: None }),
+            (None, None) => {
+                return Ok(Authored { manifest: self.default_manifest()?, is_default: true, file: None, sibling: None });
+            }
             (None, Some(earlier)) => return Ok(continued(earlier)),
         };
         let manifest = self.parse(ManifestFile { name: &file.name, text: &file.text })?;
@@ -51,7 +57,7 @@ impl Resolver<'_> {
                 )));
             }
         }
-        Ok(Authored { manifest, is_default: false, file: Some((file.name.clone(), file.text.clone())) })
+        Ok(Authored { manifest, is_default: false, file: Some((file.name.clone(), file.text.clone())), sibling: None })
     }
 
     fn directory(&self) -> Result<&Path> {
@@ -87,7 +93,7 @@ impl Resolver<'_> {
         Ok(manifest)
     }
 
-    fn parse(&self, file: ManifestFile) -> Result<Manifest> {
+    pub fn parse(&self, file: ManifestFile) -> Result<Manifest> {
         let mut manifest = file.parse()?;
         let mut taken = Vec::new();
         for (index, mount) in manifest.mounts.iter_mut().enumerate() {
@@ -119,6 +125,7 @@ impl Resolver<'_> {
                 return Err(file.mount_error(index, "at", problem).into());
             }
         }
+        slips::check_accents(file, &manifest)?;
         Ok(manifest)
     }
 
@@ -141,8 +148,8 @@ impl Resolver<'_> {
         real.into_os_string().into_string().map_err(|_| format!("the path {shown} is not valid UTF-8; rename it"))
     }
 
-    /// Adds the mounts that every task gets, and prepares what its home starts with. A delegate's
-    /// are like its parent's.
+    /// Adds the mounts that every task gets, and prepares what its home starts with. Those of a delegate
+    /// or a fork are like its parent's.
     pub fn add_implicit(&self, manifest: &mut Manifest, task_folder: &Path, parent: Option<&Manifest>) -> Result<()> {
         let inherited = parent.iter().flat_map(|parent| &parent.mounts).filter(|mount| mount.is_implicit());
         let (parents_home, parents_toolchains): (Vec<_>, Vec<_>) =
@@ -208,10 +215,15 @@ impl Resolver<'_> {
     }
 }
 
-fn continued(earlier: &Grant) -> Authored {
+pub fn continued(earlier: &Grant) -> Authored {
     let mut manifest = earlier.claims.manifest.clone();
     manifest.mounts.retain(|mount| !mount.is_implicit());
-    Authored { manifest, is_default: earlier.row.default_manifest, file: earlier.row.manifest_file.clone() }
+    Authored {
+        manifest,
+        is_default: earlier.row.default_manifest,
+        file: earlier.row.manifest_file.clone(),
+        sibling: None,
+    }
 }
 
 /// Catches another user's home, as under `sudo`. Containers keep projects right under `/home` too.

@@ -13,7 +13,7 @@ use crate::audit::{Entry, Kind};
 use crate::database::Trust;
 use crate::error::{Error, Result};
 use crate::lease::Lease;
-use crate::task::Task;
+use crate::task::{Grant, Task};
 
 /// After so many bad tokens, only their number is recorded.
 const MAX_RECORDED_TOKEN_REFUSALS: u64 = 1000;
@@ -47,7 +47,7 @@ impl Access {
         if self.task.grant().claims.grant != self.grant {
             return Err(replaced(&self.task.name));
         }
-        self.lease.check().map_err(|ended| Error::Denied(ended.explain(&self.task.name)))
+        self.lease.check().map_err(|_| Error::Denied(self.lease.explain()))
     }
 }
 
@@ -121,7 +121,7 @@ impl Broker {
 
     fn redeem_delegation(&self, from: &Access, id: &str, delegation: &Delegation) -> Result<Arc<Task>> {
         let parent = &from.task;
-        let name = delegation.task_under(&parent.name).map_err(|error| Error::Invalid(error.to_string()))?;
+        let name = delegation.task_under(&parent.name)?;
         let is_holder =
             |task: &Arc<Task>| task.grant().claims.grant == id && task.grant().row.parent.as_ref() == Some(&parent.id);
         if let Some(task) = self.existing(vec![name.clone()])?.pop().filter(is_holder) {
@@ -145,7 +145,19 @@ impl Broker {
         let (issued_ms, expires_ms) = (delegation.issued_ms, delegation.expires_ms);
         let offer = Offer { grant: id.into(), issued_ms, expires_ms, issuer: None, parent: Some(parent.clone()) };
         let resolver = Resolver { request: &GrantRequest::default(), state: &self.state };
-        let author = |_: Option<&_>| Ok(Authored { manifest: manifest.clone(), is_default: false, file: file.clone() });
+        let author = |earlier: Option<&Grant>| {
+            // What was withdrawn from the sub-agent is not its parent's to give back.
+            let mut manifest = manifest.clone();
+            for mount in &mut manifest.mounts {
+                mount.withdrawn.extend(
+                    earlier
+                        .into_iter()
+                        .flat_map(|earlier| earlier.claims.manifest.rules_for(mount).withdrawn)
+                        .collect::<Vec<_>>(),
+                );
+            }
+            Ok(Authored { manifest, is_default: false, file: file.clone(), sibling: None })
+        };
         Ok(self.issue(&name, Some(&offer), &resolver, &author)?.task)
     }
 }

@@ -48,7 +48,7 @@ const MIGRATIONS: [&str; 2] = [
     ALTER TABLE tasks ADD manifest_name TEXT;
     ALTER TABLE tasks ADD manifest_text TEXT;
     CREATE INDEX tasks_by_age ON tasks (created_ms, name);
-    CREATE TABLE redeemed (grant_id TEXT PRIMARY KEY, task_id TEXT NOT NULL, parent_id TEXT) STRICT;
+    CREATE TABLE redeemed (grant_id TEXT PRIMARY KEY, task_id TEXT NOT NULL, parent_id TEXT, read_bytes INTEGER) STRICT;
     CREATE INDEX redeemed_by_parent ON redeemed (parent_id);
     CREATE TABLE keys (
         id TEXT PRIMARY KEY, name TEXT NOT NULL UNIQUE, trust INTEGER NOT NULL, added_ms INTEGER NOT NULL

@@ -8,6 +8,7 @@ use serde_json::json;
 use super::{Database, FAMILY, number};
 use crate::error::Result;
 use crate::lease::Terms;
+use crate::quota::Usage;
 
 #[derive(Debug, Clone)]
 pub struct TaskRow {
@@ -63,6 +64,20 @@ impl Database {
         Ok(self.rows(&query, [id], |row| number(row, "count"))?[0])
     }
 
+    /// Leaves what the holder of this grant has read on its parents' quotas, for after it is discarded.
+    pub fn save_reading(&self, grant: &str, bytes: u64) -> Result<()> {
+        let update = "UPDATE redeemed SET read_bytes = ? WHERE grant_id = ?";
+        self.reserve.spend_if_needed(|| self.execute(update, params![bytes as i64, grant]))
+    }
+
+    /// What the task's family has used up for good.
+    pub fn spent(&self, id: &str) -> Result<Usage> {
+        let query =
+            format!("{FAMILY} SELECT ifnull(sum(read_bytes), 0) AS sum FROM redeemed WHERE parent_id IN family");
+        let read_bytes = self.rows(&query, [id], |row| number(row, "sum"))?[0];
+        Ok(Usage { read_bytes, deletions: self.committed(id)?.deletions, ..Usage::default() })
+    }
+
     pub fn is_redeemed(&self, grant: &str) -> Result<bool> {
         Ok(!self.rows("SELECT 1 FROM redeemed WHERE grant_id = ?", [grant], |_| Ok(()))?.is_empty())
     }
@@ -91,7 +106,7 @@ impl Database {
         let transaction = connection.transaction()?;
         transaction.prepare_cached(upsert)?.execute(values)?;
         if let Some(grant) = redeemed {
-            transaction.execute("INSERT INTO redeemed VALUES (?, ?, ?)", params![grant, task.id, task.parent])?;
+            transaction.execute("INSERT INTO redeemed VALUES (?, ?, ?, 0)", params![grant, task.id, task.parent])?;
         }
         Ok(transaction.commit()?)
     }

@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 use fuser::{INodeNo, Notifier, SessionACL};
 use leasefs_proto::v1::attach_event::Event;
 use leasefs_proto::v1::{Resumed, Unmounted};
-use leasefs_schema::{Name, TaskName};
+use leasefs_schema::Name;
 use parking_lot::Mutex;
 use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::time::{Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags};
@@ -59,7 +59,6 @@ pub fn serve(
     if rustix::event::poll(&mut waits, Some(&Timespec { tv_sec: HANDSHAKE_SECONDS, tv_nsec: 0 }))? == 0 {
         return Err(io::ErrorKind::TimedOut.into());
     }
-    let task = &asking.task.clone();
     let dispatcher = Arc::new(Dispatcher::new(session.clone(), workspace.clone(), asking, device.try_clone()?));
     let connection =
         fuser::Session::from_fd(Adapter::new(dispatcher.clone(), owner), device, SessionACL::All, Default::default())?;
@@ -78,18 +77,17 @@ pub fn serve(
 
     let mut keeper =
         Keeper { standing: Standing::Active, session, workspace, notifier, next_poll: None, second_looks: Vec::new() };
-    let outcome = keeper.run(task);
+    let outcome = keeper.run();
     session.begin_ending();
     keeper.empty_caches();
     outcome
 }
 
 impl Keeper<'_> {
-    fn run(&mut self, task: &TaskName) -> io::Result<()> {
+    fn run(&mut self) -> io::Result<()> {
         let alarm = rustix::time::timerfd_create(TimerfdClockId::Boottime, TimerfdFlags::CLOEXEC)?;
         while !self.session.is_ending() {
-            let it_value =
-                self.follow_lease(task).max(Duration::from_millis(1)).try_into().map_err(io::Error::other)?;
+            let it_value = self.follow_lease().max(Duration::from_millis(1)).try_into().map_err(io::Error::other)?;
             rustix::time::timerfd_settime(
                 &alarm,
                 TimerfdTimerFlags::empty(),
@@ -109,19 +107,19 @@ impl Keeper<'_> {
             self.follow_host();
             let session = self.session;
             session.answer_flushes(|| {
-                self.follow_lease(task);
+                self.follow_lease();
                 self.update(|_| ());
             });
         }
-        if let Err(ended) = self.session.lease.check() {
-            self.session.tell_client(Event::Ended(ended.explain(task)));
+        if self.session.lease.check().is_err() {
+            self.session.tell_client(Event::Ended(self.session.lease.explain()));
         }
         Ok(())
     }
 
     /// Warns the client, cuts access or resumes it, as the lease demands. Returns when to look again.
-    fn follow_lease(&mut self, task: &TaskName) -> Duration {
-        let Outlook { ending, left, notice } = self.session.lease.outlook();
+    fn follow_lease(&mut self) -> Duration {
+        let Outlook { ending, left, notice, .. } = self.session.lease.outlook();
         let standing = match left {
             Duration::ZERO => Standing::Cut,
             _ if left <= notice => Standing::Warned,
@@ -131,9 +129,11 @@ impl Keeper<'_> {
         match (before, standing) {
             (Standing::Active, Standing::Active) => {}
             (_, Standing::Active) => self.session.tell_client(Event::Resumed(Resumed {})),
-            (Standing::Active, _) if ending.is_pause() => self.session.tell_client(Event::Paused(ending.explain(task))),
+            (Standing::Active, _) if ending.is_pause() => {
+                self.session.tell_client(Event::Paused(self.session.lease.explain()))
+            }
             _ if ending.is_pause() => {}
-            _ => self.session.tell_client(Event::Ended(ending.explain(task))),
+            _ => self.session.tell_client(Event::Ended(self.session.lease.explain())),
         }
         match standing {
             Standing::Cut if before != Standing::Cut => self.empty_caches(),

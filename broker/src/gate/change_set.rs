@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::io::{self, Write};
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use leasefs_schema::{Hold, Operation, RelPath};
@@ -26,7 +27,7 @@ pub fn git_mode(kind: Kind, permissions: u16) -> u32 {
 }
 
 /// A path before or after a change.
-#[derive(Debug, Clone)]
+#[derive(Clone)]
 pub struct Side {
     pub mode: u32,
     pub hash: Hash,
@@ -34,18 +35,25 @@ pub struct Side {
     pub bytes: Bytes,
 }
 
-#[derive(Debug, Clone)]
+#[derive(Clone)]
 pub enum Bytes {
     None,
     Overlay(Content),
     Inline(Box<[u8]>),
     /// The store's present copy.
     Store,
+    Snapshot(Arc<Reader>, Content),
+    /// A file that a commit displaced.
+    Kept(PathBuf),
 }
 
 impl Side {
     pub fn is_folder(&self) -> bool {
         self.mode == FOLDER_MODE
+    }
+
+    pub fn is_file(&self) -> bool {
+        !self.is_folder() && self.mode != SYMLINK_MODE
     }
 
     pub fn is_same_type(&self, other: &Self) -> bool {
@@ -67,7 +75,7 @@ pub enum Conflict {
     Occupied,
 }
 
-#[derive(Debug, Clone)]
+#[derive(Clone)]
 pub struct Change {
     pub path: RelPath,
     pub old: Option<Side>,
@@ -80,11 +88,23 @@ pub struct Change {
     pub moved_mode: Option<u16>,
     /// A folder that comes or goes with the changes in it, and needs no line of its own.
     pub implied: bool,
+    /// The deleted path that it comes from.
+    pub renamed_from: Option<RelPath>,
 }
 
 impl Change {
     pub fn new(path: RelPath, old: Option<Side>, new: Option<Side>) -> Self {
-        Self { path, old, new, hold: None, conflict: None, on_host: None, moved_mode: None, implied: false }
+        Self {
+            path,
+            old,
+            new,
+            hold: None,
+            conflict: None,
+            on_host: None,
+            moved_mode: None,
+            implied: false,
+            renamed_from: None,
+        }
     }
 
     /// The right that this change needs.
@@ -158,11 +178,17 @@ impl MountChanges {
         }
     }
 
+    pub fn change(&self, path: &RelPath) -> Option<&Change> {
+        self.changes.binary_search_by(|change| change.path.cmp(path)).ok().map(|index| &self.changes[index])
+    }
+
     pub fn stream(&self, path: &RelPath, side: &Side, sink: &mut dyn Write) -> io::Result<()> {
         let changed = || io::Error::other(format!("{path} changed on the host meanwhile; try again"));
         match &side.bytes {
             Bytes::None => Ok(()),
             Bytes::Overlay(content) => self.reader.stream(content, sink),
+            Bytes::Snapshot(reader, content) => reader.stream(content, sink),
+            Bytes::Kept(file) => io::copy(&mut std::fs::File::open(file)?, sink).map(drop),
             Bytes::Inline(bytes) => sink.write_all(bytes),
             Bytes::Store if side.mode == SYMLINK_MODE => {
                 sink.write_all(&self.store.read_link(path)?.ok_or_else(changed)?)
@@ -196,6 +222,14 @@ impl ChangeSet {
 
     pub fn is_empty(&self) -> bool {
         self.changes().next().is_none() && self.tip.is_none()
+    }
+
+    /// Whether the task holds more than scratch and ignored files.
+    pub fn has_work(&self) -> bool {
+        let mut left_out = self.mounts.iter().flat_map(|mount| mount.left_out.keys());
+        !self.is_empty()
+            || !self.unlanded.is_empty()
+            || left_out.any(|(_, reason)| matches!(reason, LeftOutBecause::Hidden | LeftOutBecause::Git))
     }
 
     /// Each hard link becomes a file of its own, so the bytes can exceed what the overlay holds.

@@ -1,29 +1,31 @@
-//! Reviews and commits: freezes a task's changes, has them judged, and sees them into their stores.
+//! Commits: has a task's changes judged, and sees them into their stores.
 
 use std::collections::BTreeSet;
 use std::io::Write;
 use std::path::Path;
 
 use ed25519_dalek::SigningKey;
-use leasefs_schema::{Mount, RelPath};
+use leasefs_schema::Mount;
 use parking_lot::{Condvar, Mutex, MutexGuard};
 
 use super::change_set::{ChangeSet, Conflict};
 use super::check::Submission;
-use super::survey::Survey;
+use super::review::Reviewed;
+use super::shown::Shown;
 use super::verdict::{CommitOptions, Evidence, Outcome, judge};
-use super::{Binary, Check, Selection, approval, branch, host_git, intent, receipt, task_git, write_patch};
+use super::{Binary, Check, Selection, approval, branch, intent, receipt, task_git, undo_record, write_patch};
 use crate::audit::{Entry, Kind};
 use crate::database::{Database, Receipt};
 use crate::error::{Doing, Result};
 use crate::store::plan::StepError;
-use crate::task::{SharedWorkspace, Work};
+use crate::task::Work;
 use crate::time::now_ms;
 use crate::workspace::Workspace;
 
 pub struct Gate {
     pub key: SigningKey,
     pub database: Database,
+    pub shown: Shown,
     check: Check,
     /// The stores that a commit is writing to.
     busy_stores: Mutex<BTreeSet<String>>,
@@ -36,65 +38,18 @@ pub struct Gathered {
 }
 
 /// Keeps other commits out of some stores.
-struct Turn<'a>(&'a Gate, Vec<String>);
-
-/// The mounts that a person reviews, and their workspaces.
-struct Reviewed {
-    mounts: Vec<Mount>,
-    workspaces: Vec<SharedWorkspace>,
-}
-
-impl Reviewed {
-    fn of(work: &mut Work) -> Result<Self> {
-        let mounts = work.authored_mounts();
-        let workspaces = mounts.iter().map(|mount| work.workspace(mount)).collect::<Result<_>>()?;
-        work.collect_mapped_writes()?;
-        Ok(Self { mounts, workspaces })
-    }
-
-    /// The task's file operations wait while these are held.
-    fn lock(&self) -> Vec<MutexGuard<'_, Workspace>> {
-        self.workspaces.iter().map(|workspace| workspace.lock()).collect()
-    }
-
-    fn freeze(&self, workspaces: &mut [MutexGuard<Workspace>], selection: &Selection) -> Result<ChangeSet> {
-        let mut set = ChangeSet::default();
-        let selected = selection.resolve(&self.mounts)?;
-        for (index, (mount, workspace)) in self.mounts.iter().zip(workspaces).enumerate() {
-            let label = if index == 0 { String::new() } else { mount.name.clone() };
-            let reviewing = || format!("review the changes to {}", mount.store);
-            let (mut changes, untouched) = Survey::new(workspace).run(label, &selected[index]).doing(reviewing)?;
-            set.notes.extend(untouched.iter().map(|path| format!("the task has no change at {path}")));
-            set.untouched.extend(untouched);
-            let is_innermost =
-                |folder: &&RelPath| !changes.staying.iter().any(|other| other != *folder && other.starts_with(folder));
-            let staying = changes.staying.iter().filter(is_innermost);
-            set.notes.extend(
-                staying.map(|folder| {
-                    format!("{folder}/ stays on the host: it holds files that are hidden, left out or new")
-                }),
-            );
-            set.notes.extend(host_git::hold_reversals(workspace, &mut changes).doing(reviewing)?);
-            set.mounts.push(changes);
-        }
-        Ok(set)
-    }
-}
-
-/// What a commit of `selection` would do now.
-pub fn review(work: &mut Work, selection: &Selection) -> Result<ChangeSet> {
-    let reviewed = Reviewed::of(work)?;
-    if selection.branch {
-        return branch::propose(work, &reviewed.workspaces[0], selection).map(|(changes, _)| changes);
-    }
-    let mut changes = reviewed.freeze(&mut reviewed.lock(), selection)?;
-    changes.unlanded = task_git::unlanded(work)?;
-    Ok(changes)
-}
+pub(super) struct Turn<'a>(&'a Gate, Vec<String>);
 
 impl Gate {
     pub fn new(key: SigningKey, database: Database, check: Check) -> Self {
-        Self { key, database, check, busy_stores: Mutex::default(), store_freed: Condvar::new() }
+        Self {
+            key,
+            database,
+            check,
+            shown: Shown::default(),
+            busy_stores: Mutex::default(),
+            store_freed: Condvar::new(),
+        }
     }
 
     pub fn has_interrupted_commit(task_folder: &Path) -> bool {
@@ -205,7 +160,9 @@ impl Gate {
         let mut changes = reviewed.freeze(&mut workspaces, selection)?;
         let outcome = match judge(work, &self.key, &self.database, &changes, options, evidence)? {
             Err(outcome) => outcome,
-            Ok(receipt) => match intent::carry_out(work, &self.database, &changes.mounts, &receipt)? {
+            Ok(receipt) => match undo_record::save(work, &self.database, &receipt, &changes)
+                .and_then(|()| intent::carry_out(work, &self.database, &changes.mounts, &receipt))?
+            {
                 Ok(()) => Outcome::Committed(receipt),
                 Err(StepError::Changed(path)) => {
                     let raced = changes
@@ -233,7 +190,7 @@ impl Gate {
         Ok((outcome, changes))
     }
 
-    fn take_turn(&self, mounts: &[Mount]) -> Turn<'_> {
+    pub(super) fn take_turn(&self, mounts: &[Mount]) -> Turn<'_> {
         let wanted: Vec<String> = mounts.iter().map(|mount| mount.store.clone()).collect();
         let overlap = |a: &String, b: &String| Path::new(a).starts_with(b) || Path::new(b).starts_with(a);
         let mut busy = self.busy_stores.lock();
@@ -251,7 +208,7 @@ impl Drop for Turn<'_> {
     }
 }
 
-fn record_landing(work: &Work, receipt: &Receipt) {
+pub(super) fn record_landing(work: &Work, receipt: &Receipt) {
     if let Err(error) = work.record(Entry::new(Kind::Commit, "landed").with_detail(&receipt.digest)) {
         tracing::warn!(task = %work.task.name, %error, "a commit has its receipt, but its landing is not on the record");
     }

@@ -102,13 +102,12 @@ impl<'a> Expected<'a> {
         }
     }
 
-    fn outline(&self, overlay: &Overlay) -> io::Result<Option<Vec<u8>>> {
+    fn outline(&self, overlay: &Overlay, max_bytes: u64) -> io::Result<Option<Vec<u8>>> {
         if let Some(extent) = self.seen.and_then(|seen| seen.outline) {
             let mut bytes = vec![0; extent.len as usize];
             return overlay.reader().read_extent(extent, &mut bytes).map(|()| Some(bytes));
         }
-        let kept =
-            self.base.and_then(|base| base.content.as_ref()).filter(|content| content.size() <= MAX_OUTLINED_BYTES);
+        let kept = self.base.and_then(|base| base.content.as_ref()).filter(|content| content.size() <= max_bytes);
         Ok(kept.map(|content| overlay.reader().read_all(content)).transpose()?.and_then(|bytes| outline(&bytes)))
     }
 
@@ -122,11 +121,23 @@ impl<'a> Expected<'a> {
         }
         let hosts = host.store.read_file(host.path, u64::MAX)?.and_then(|bytes| outline(&bytes));
         let tasks = outline(&overlay.reader().read_all(content)?);
-        Ok(match (self.outline(overlay)?, hosts, tasks) {
+        Ok(match (self.outline(overlay, MAX_OUTLINED_BYTES)?, hosts, tasks) {
             (Some(origin), Some(hosts), Some(tasks)) => contains_edit(&origin, &hosts, &tasks),
             _ => false,
         })
     }
+}
+
+/// The store's present copy, with the hash of its content.
+pub fn side_on_host(store: &Folder, path: &RelPath, entry: Entry) -> Side {
+    let host = HostCopy { store, path, entry, hash: OnceCell::new() };
+    host.side(host.hash())
+}
+
+/// The outline of what the task's change at `path` started from, if that is known.
+pub fn origin_outline(overlay: &Overlay, path: &RelPath, max_bytes: u64) -> io::Result<Option<Vec<u8>>> {
+    Expected::of(overlay.seen(path), overlay.base(path))
+        .map_or(Ok(Some(Vec::new())), |origin| origin.outline(overlay, max_bytes))
 }
 
 fn folder_side() -> Side {

@@ -11,9 +11,11 @@ use std::path::{Path, PathBuf};
 use serde::{Deserialize, Serialize};
 
 use super::change_set::{Bytes, Change, EXECUTABLE_MODE, MountChanges};
+use super::undo_record;
 use crate::database::{Database, Receipt};
 use crate::disk::{self, if_present};
 use crate::error::{Doing, Result};
+use crate::progress::Progress;
 use crate::store::plan::{Plan, StepError};
 use crate::store::{Edit, Folder, NewEntry, Staging};
 use crate::task::Work;
@@ -42,7 +44,7 @@ pub fn carry_out(
     let (staging_path, ready_path) = (work.task.folder.join(STAGING), work.task.folder.join(READY));
     let saving = || "save the commit's plan".to_owned();
     let stagings = mounts.iter().enumerate().map(|(index, mount)| {
-        let edits = mount.changes.iter().map(|change| edit(mount, change)).collect();
+        let edits = mount.changes.iter().map(|change| edit(mount, change, &work.task.progress)).collect();
         Staging::new(&mount.store, &format!("{}{index}", &receipt.id[..12]), edits)
     });
     let stagings = stagings.collect::<io::Result<Vec<_>>>().doing(|| "plan the commit".into())?;
@@ -53,6 +55,14 @@ pub fn carry_out(
     };
     disk::replace_durably(&staging_path, &postcard::to_stdvec(&intent).doing(saving)?).doing(saving)?;
 
+    let sizes = || {
+        mounts
+            .iter()
+            .flat_map(|mount| &mount.changes)
+            .filter_map(|change| change.new.as_ref())
+            .filter(|new| new.is_file())
+    };
+    work.task.progress.start(sizes().count() as u64, sizes().map(|new| new.size).sum());
     let mut outcome = stagings.iter().try_for_each(Staging::write);
     if outcome.is_ok() {
         disk::rename_durably(&staging_path, &ready_path).doing(saving)?;
@@ -100,6 +110,12 @@ fn finish<'a>(
 ) -> Result<()> {
     plans.clone().try_for_each(|(store, plan)| plan.sync(store, false)).doing(|| "sync the committed files".into())?;
     database.save_receipt(&work.task.id, receipt)?;
+    for (number, (store, plan)) in plans.clone().enumerate() {
+        let folder = undo_record::kept_folder(work, &receipt.id, number);
+        if folder.exists() {
+            plan.keep_displaced(store, &folder);
+        }
+    }
     clean_up(plans)
 }
 
@@ -116,15 +132,21 @@ fn clean_up<'a>(mut plans: impl Iterator<Item = (&'a Folder, &'a Plan)>) -> Resu
     plans.try_for_each(|(store, plan)| plan.clean_up(store)).doing(|| "remove the commit's temporary files".into())
 }
 
-fn edit<'a>(mount: &'a MountChanges, change: &'a Change) -> Edit<'a> {
+fn edit<'a>(mount: &'a MountChanges, change: &'a Change, progress: &'a Progress) -> Edit<'a> {
     let moved_mode = change.moved_mode;
     let new = change.new.as_ref().map(|new| match &new.bytes {
-        Bytes::Overlay(content) => {
-            let write = Box::new(move |file: &fs::File| mount.reader.copy_to(content, file));
+        Bytes::Inline(target) => NewEntry::Symlink { target },
+        _ if new.is_folder() => NewEntry::Folder { moved_mode },
+        bytes => {
+            let write = Box::new(move |mut file: &fs::File| {
+                match bytes {
+                    Bytes::Overlay(content) => mount.reader.copy_to(content, file),
+                    _ => mount.stream(&change.path, new, &mut file),
+                }
+                .map(|()| progress.advance(1, new.size))
+            });
             NewEntry::File { executable: new.mode == EXECUTABLE_MODE, moved_mode, write }
         }
-        Bytes::Inline(target) => NewEntry::Symlink { target },
-        Bytes::None | Bytes::Store => NewEntry::Folder { moved_mode },
     });
     Edit { path: &change.path, old: change.on_host, new }
 }

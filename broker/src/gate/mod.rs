@@ -4,26 +4,36 @@
 //! whole, or not at all.
 
 pub mod approval;
+mod between;
 mod branch;
 mod change_set;
 mod check;
 mod commit;
 mod compare;
+mod explain;
 mod host_git;
 mod ignore;
 mod intent;
 mod links;
 mod patch;
 mod receipt;
+pub mod resolve;
+mod review;
 mod selection;
+mod shown;
 mod survey;
 mod task_git;
+mod undo;
+mod undo_record;
 mod verdict;
 
+pub use between::changes_between;
 pub use change_set::{Change, ChangeSet, FOLDER_MODE, MountChanges};
 pub use check::Check;
-pub use commit::{Gate, review};
-pub use patch::{Binary, count_lines, write_patch};
+pub use commit::Gate;
+pub use explain::explain;
+pub use patch::{Binary, count_lines, inspect, write_patch};
+pub use review::review;
 pub use selection::Selection;
 pub use survey::all_but_by_products;
 pub use task_git::unlanded;

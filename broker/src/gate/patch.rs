@@ -32,6 +32,8 @@ pub enum Binary {
 struct FilePatch<'a> {
     mount: &'a MountChanges,
     path: &'a RelPath,
+    /// Where the old side is.
+    old_path: &'a RelPath,
     sides: [Option<&'a Side>; 2],
 }
 
@@ -44,7 +46,7 @@ impl<'a> FilePatch<'a> {
             (Some(before), Some(after)) if !before.is_same_type(after) => vec![[old, None], [None, new]],
             _ => vec![[old, new]],
         };
-        all.into_iter().map(|sides| Self { mount, path: &change.path, sides }).collect()
+        all.into_iter().map(|sides| Self { mount, path: &change.path, old_path: &change.path, sides }).collect()
     }
 
     /// Both sides' bytes, unless one is binary.
@@ -52,7 +54,8 @@ impl<'a> FilePatch<'a> {
         if self.sides.iter().flatten().any(|side| side.size > MAX_TEXT_BYTES) {
             return Ok(None);
         }
-        let [old, new] = self.sides.map(|side| side.map_or(Ok(Vec::new()), |side| self.mount.read(self.path, side)));
+        let read = |path, side: Option<&Side>| side.map_or(Ok(Vec::new()), |side| self.mount.read(path, side));
+        let (old, new) = (read(self.old_path, self.sides[0]), read(self.path, self.sides[1]));
         Ok(Some([old?, new?]).filter(|texts| texts.iter().all(|text| is_text(text))))
     }
 
@@ -126,9 +129,25 @@ pub fn write_patch(changes: &ChangeSet, binary: Binary, out: &mut dyn Write) -> 
 
 /// Added and removed lines; `None` for binary content.
 pub fn count_lines(mount: &MountChanges, change: &Change) -> io::Result<Option<(u64, u64)>> {
+    compare_texts(FilePatch::of(mount, change), None)
+}
+
+/// As [`count_lines`], but a renamed file is compared with what it came from. Writes the hunks too.
+pub fn inspect(mount: &MountChanges, change: &Change, hunks: Option<&mut Vec<u8>>) -> io::Result<Option<(u64, u64)>> {
+    let mut patches = FilePatch::of(mount, change);
+    if let Some((patch, from)) =
+        patches.first_mut().zip(change.renamed_from.as_ref().and_then(|from| mount.change(from)))
+    {
+        (patch.old_path, patch.sides[0]) = (&from.path, from.old.as_ref());
+    }
+    compare_texts(patches, hunks)
+}
+
+fn compare_texts(patches: Vec<FilePatch>, mut hunks: Option<&mut Vec<u8>>) -> io::Result<Option<(u64, u64)>> {
     let (mut added, mut removed) = (0, 0);
-    for patch in FilePatch::of(mount, change) {
+    for patch in patches {
         let Some([old, new]) = patch.texts()? else { return Ok(None) };
+        hunks.iter_mut().try_for_each(|out| write_hunks(&old, &new, out))?;
         let (old, new) = (Vec::from_iter(lines(&old)), Vec::from_iter(lines(&new)));
         for edit in edits(&old, &new).iter().filter(|edit| !matches!(edit, DiffOp::Equal { .. })) {
             added += edit.new_range().len() as u64;

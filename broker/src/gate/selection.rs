@@ -15,6 +15,8 @@ pub struct Selection {
     pub paths: Vec<Vec<u8>>,
     /// The task's git commits, in place of its files.
     pub branch: bool,
+    /// The digest that all of the changes must still have.
+    pub within: Option<String>,
 }
 
 impl Selection {
@@ -33,7 +35,7 @@ impl Selection {
     }
 }
 
-fn locate(text: &[u8], mounts: &[Mount]) -> Option<(usize, RelPath)> {
+pub fn locate(text: &[u8], mounts: &[Mount]) -> Option<(usize, RelPath)> {
     let named =
         mounts.iter().find_map(|mount| Some((mount, text.strip_prefix(mount.name.as_bytes())?.strip_prefix(b":")?)));
     let (start, text) = named.unwrap_or((mounts.first()?, text));

@@ -93,7 +93,31 @@ impl<'a> Survey<'a> {
         }
         self.hold_half_moves(&mut found);
         self.resolve_folders(&mut found)?;
+        self.pair_renames(&mut found);
         Ok((found, unused.into_iter().cloned().collect()))
+    }
+
+    pub fn is_ignored(&mut self, path: &RelPath, is_folder: bool) -> FsResult<bool> {
+        Ok(!path.is_root() && self.facts(path, is_folder)?.untracked)
+    }
+
+    /// A new file comes from a deleted one that it was moved from, or that had the same content.
+    fn pair_renames(&self, found: &mut MountChanges) {
+        let overlay = &self.workspace.overlay;
+        let (mut by_node, mut by_hash) = (FxHashMap::default(), FxHashMap::default());
+        for change in found.changes.iter().filter(|change| change.new.is_none()) {
+            if let Some(old) = change.old.as_ref().filter(|old| !old.is_folder()) {
+                by_node.extend(moved_from(overlay, &change.path).map(|(ino, _)| (ino, change.path.clone())));
+                by_hash.extend((old.size > 0).then(|| (old.hash, change.path.clone())));
+            }
+        }
+        let mut taken = FxHashSet::default();
+        for change in found.changes.iter_mut().take_while(|_| by_node.len() + by_hash.len() > 0) {
+            if let Some(new) = change.new.as_ref().filter(|new| change.old.is_none() && !new.is_folder()) {
+                let moved = overlay.find(&change.path).and_then(|(ino, _)| by_node.get(&ino));
+                change.renamed_from = moved.or(by_hash.get(&new.hash)).filter(|&from| taken.insert(from)).cloned();
+            }
+        }
     }
 
     /// Whether the task's change at `path` is scratch, or ignored by git.

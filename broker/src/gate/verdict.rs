@@ -81,7 +81,7 @@ pub fn judge(
             || quota.deletions.is_some_and(|most| size.deletions > 0 && before.deletions + size.deletions > most);
     }
     let reasons = [
-        work.task.lease.check().err().map(|ended| ended.explain(name).lines().next().unwrap_or_default().to_owned()),
+        work.task.lease.check().err().map(|_| work.task.lease.explain().lines().next().unwrap_or_default().to_owned()),
         changes.changes().any(|change| change.hold.is_some()).then(|| "some changes are held".into()),
         is_over_quota
             .then(|| format!("{} bytes and {} deletions are more than the quota has left", size.bytes, size.deletions)),

@@ -242,7 +242,7 @@ impl GitSettings {
                 }
                 fs::write(seed.join("info/exclude"), repository.excludes())?;
                 // The task's journal will build on the seed, so the seed must be on the disk first.
-                sync_tree(&seed)?;
+                disk::sync_tree(&seed)?;
                 disk::replace_durably(
                     &folder.join("origin"),
                     &postcard::to_stdvec(&origin).map_err(io::Error::other)?,
@@ -369,11 +369,4 @@ fn start_seed(seed: &Path, refs: &Refs, config: &str) -> io::Result<()> {
         path.parent().map_or(Ok(()), fs::create_dir_all)?;
         fs::write(path, format!("ref: {target}\n"))
     })
-}
-
-fn sync_tree(path: &Path) -> io::Result<()> {
-    if path.is_dir() {
-        fs::read_dir(path)?.try_for_each(|entry| sync_tree(&entry?.path()))?;
-    }
-    fs::File::open(path)?.sync_all()
 }

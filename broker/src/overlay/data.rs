@@ -224,11 +224,24 @@ impl Data {
         self.head.take_if(|head| *head == number);
     }
 
-    /// Gives the overlay in `folder` these same segments, by hard link.
-    pub fn share_with(&self, folder: &Path) -> io::Result<()> {
-        self.reader.0.values().try_for_each(|segment| {
-            disk::if_present(fs::hard_link(&segment.path, segment_path(folder, segment.number))).map(drop)
-        })
+    /// Takes a hard link to one of another overlay's segments. Returns its number here.
+    pub fn adopt(&mut self, from: &Self, number: u32) -> io::Result<u32> {
+        let own = self.next_number;
+        disk::create_private_folder(&self.folder)?;
+        fs::hard_link(&from.reader.segment(number)?.path, segment_path(&self.folder, own))?;
+        self.add(own, from.lengths[&number]);
+        Ok(own)
+    }
+
+    /// Gives `to` a hard link to each segment in `from`.
+    pub fn share(from: &Path, to: &Path) -> io::Result<()> {
+        for entry in fs::read_dir(from)? {
+            let name = entry?.file_name();
+            if name.as_encoded_bytes().ends_with(SUFFIX.as_bytes()) {
+                disk::if_present(fs::hard_link(from.join(&name), to.join(&name)))?;
+            }
+        }
+        Ok(())
     }
 }
 

@@ -2,10 +2,13 @@
 //!
 //! After a header, each frame is a length and a CRC-32 (4 bytes each, little-endian) and one
 //! operation's records in postcard. A frame counts whole or not at all.
+//!
+//! A frozen journal is a hard link to another, with a mark that says how much of it counts. It
+//! gets a file of its own at its first change.
 
 use std::fs::{self, File};
 use std::io;
-use std::os::unix::fs::FileExt;
+use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -13,6 +16,10 @@ use super::record::Record;
 use crate::disk;
 
 const HEADER: &[u8] = b"leasefs journal 1\n";
+const FROZEN: &str = "frozen";
+const MARK: &str = "mark";
+/// A mark has a checksum of this much of the end.
+const MARKED_BYTES: u64 = 256;
 const FRAME_HEADER_BYTES: usize = 8;
 
 pub struct Journal {
@@ -27,7 +34,9 @@ impl Journal {
     /// Passes each frame to `replay` until one is torn or `replay` refuses it, and cuts the rest.
     pub fn open(folder: &Path, mut replay: impl FnMut(Vec<Record>) -> bool) -> io::Result<Self> {
         let mut journal = Self { path: path_in(folder), file: None, len: 0, frame: Vec::new() };
-        let bytes = disk::if_present(fs::read(&journal.path))?.unwrap_or_default();
+        let own = disk::if_present(fs::read(&journal.path))?;
+        let is_frozen = own.is_none();
+        let bytes = own.map_or_else(|| read_frozen(folder), Ok)?;
         let Some(mut rest) = bytes.strip_prefix(HEADER) else {
             let never_written = HEADER.starts_with(&bytes) || bytes.iter().all(|&byte| byte == 0);
             return if never_written { Ok(journal) } else { Err(unknown_format()) };
@@ -38,13 +47,20 @@ impl Journal {
             }
             rest = after;
         }
-        let file = disk::private_file().open(&journal.path)?;
         journal.len = (bytes.len() - rest.len()) as u64;
+        if is_frozen {
+            return Ok(journal);
+        }
+        let mut file = disk::private_file().open(&journal.path)?;
         if !rest.is_empty() {
             tracing::warn!(path = ?journal.path, bytes = rest.len(), "a torn tail was moved to journal.torn");
             // On a full disk the task must still open, and the tail was never durable.
             fs::write(journal.path.with_extension("torn"), rest).ok();
-            file.set_len(journal.len)?;
+            // A snapshot's mark may lie in the tail.
+            match (file.metadata()?.nlink() > 1).then(|| disk::replace(&journal.path, &bytes[..journal.len as usize])) {
+                Some(Ok(copy)) => file = copy,
+                _ => file.set_len(journal.len)?,
+            }
         }
         journal.file = Some(Arc::new(file));
         Ok(journal)
@@ -64,6 +80,9 @@ impl Journal {
             self.path.parent().map_or(Ok(()), disk::create_private_folder)?;
             self.file = Some(Arc::new(disk::private_file().truncate(true).open(&self.path)?));
             self.frame.extend(HEADER);
+        } else if self.file.is_none() {
+            let bytes = read_frozen(self.folder())?;
+            self.replace(bytes.get(..self.len as usize).ok_or_else(unknown_format)?)?;
         }
         encode_frame(records, &mut self.frame);
         let file = self.file.as_ref().expect("a journal with a length has a file");
@@ -78,14 +97,46 @@ impl Journal {
 
     /// Replaces the journal, durably, with one that holds just these records.
     pub fn rewrite(&mut self, records: impl Iterator<Item = Record>) -> io::Result<()> {
-        let bytes = encode_whole(records);
-        (self.file, self.len) = (Some(Arc::new(disk::replace(&self.path, &bytes)?)), bytes.len() as u64);
-        disk::sync_parent(&self.path)
+        self.replace(&encode_whole(records))
     }
 
-    pub fn create(folder: &Path, records: impl Iterator<Item = Record>) -> io::Result<()> {
-        disk::replace_durably(&path_in(folder), &encode_whole(records))
+    fn replace(&mut self, bytes: &[u8]) -> io::Result<()> {
+        disk::create_private_folder(self.folder())?;
+        (self.file, self.len) = (Some(Arc::new(disk::replace(&self.path, bytes)?)), bytes.len() as u64);
+        disk::sync_parent(&self.path)?;
+        disk::if_present(fs::remove_file(self.folder().join(FROZEN))).map(drop)
     }
+
+    fn folder(&self) -> &Path {
+        self.path.parent().unwrap_or(&self.path)
+    }
+
+    /// Gives `to` the journal in `from` as it is now. Returns its mark.
+    pub fn freeze(from: &Path, to: &Path) -> io::Result<String> {
+        let (source, mark) = match disk::if_present(File::open(path_in(from)))? {
+            Some(file) => (path_in(from), mark_of(&file, file.metadata()?.len())?),
+            None if from.join(FROZEN).exists() => (from.join(FROZEN), fs::read_to_string(from.join(MARK))?),
+            None => return Ok(String::new()),
+        };
+        fs::write(to.join(MARK), &mark)?;
+        fs::hard_link(source, to.join(FROZEN)).map(|()| mark)
+    }
+}
+
+fn mark_of(file: &File, len: u64) -> io::Result<String> {
+    let mut end = vec![0; len.min(MARKED_BYTES) as usize];
+    file.read_exact_at(&mut end, len.saturating_sub(MARKED_BYTES))?;
+    Ok(format!("{len} {:08x}", crc32fast::hash(&end)))
+}
+
+fn read_frozen(folder: &Path) -> io::Result<Vec<u8>> {
+    let Some(file) = disk::if_present(File::open(folder.join(FROZEN)))? else { return Ok(Vec::new()) };
+    let mark = fs::read_to_string(folder.join(MARK))?;
+    let len = mark.split(' ').next().and_then(|len| len.parse().ok());
+    let len = len.filter(|&len| mark_of(&file, len).is_ok_and(|found| found == mark));
+    let lost = || io::Error::other("it was copied just before a power failure, and did not reach the disk");
+    let mut bytes = vec![0; len.ok_or_else(lost)? as usize];
+    file.read_exact_at(&mut bytes, 0).map(|()| bytes)
 }
 
 fn path_in(folder: &Path) -> PathBuf {

@@ -7,6 +7,7 @@
 //!
 //! The overlay enforces the quota. It knows no rules and reads no store.
 
+mod copies;
 mod data;
 mod extents;
 mod journal;
@@ -212,14 +213,6 @@ impl Overlay {
         if let Some((_, names)) = sync.folder {
             self.synced_names = Some(names);
         }
-    }
-
-    /// Starts another overlay in `folder` with the same tree. The two share the data.
-    pub fn fork_to(&mut self, folder: &Path) -> io::Result<()> {
-        disk::create_private_folder(folder)?;
-        self.data.sync_except(&Default::default())?;
-        self.data.share_with(folder)?;
-        Journal::create(folder, self.tree.records().filter(|record| !matches!(record, Record::CountRead { .. })))
     }
 }
 

@@ -114,7 +114,7 @@ impl Overlay {
     }
 }
 
-fn extents_mut(tree: &mut Tree) -> impl Iterator<Item = &mut Extent> {
+pub(super) fn extents_mut(tree: &mut Tree) -> impl Iterator<Item = &mut Extent> {
     let files = tree.nodes.values_mut().filter_map(|node| match &mut node.body {
         Body::File(content) => Some(content),
         _ => None,

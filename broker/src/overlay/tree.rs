@@ -170,6 +170,10 @@ impl Tree {
         self.nodes.iter().map(|(&ino, node)| (ino, node))
     }
 
+    pub fn bytes_read(&self) -> u64 {
+        self.usage.read_bytes
+    }
+
     pub fn base(&self, path: &RelPath) -> Option<&Base> {
         self.bases.get(path)
     }

@@ -6,11 +6,13 @@
 use std::cell::Cell;
 use std::collections::BTreeSet;
 use std::ffi::OsStr;
+use std::fs::{self, File};
 use std::io;
 use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
 
 use leasefs_schema::RelPath;
-use rustix::fs::{AtFlags, Mode, RenameFlags};
+use rustix::fs::{AtFlags, Mode, OFlags, RenameFlags};
 use rustix::io::Errno;
 use serde::{Deserialize, Serialize};
 
@@ -84,15 +86,25 @@ impl Plan {
             .try_for_each(|step| step.undo(store).map_err(|error| step.failed(error)))
     }
 
+    /// After every step has run: moves the files and links that were displaced into `folder`.
+    pub fn keep_displaced(&self, store: &Folder, folder: &Path) {
+        for step in &self.steps {
+            if let Step::Remove { path, aside: from, .. } | Step::Swap { path, staged: from, .. } = step
+                && let Ok(parent) = store.open_parent(from)
+            {
+                // An undo notices what is missing, and refuses.
+                move_out(&path_of(&parent).join(OsStr::from_bytes(from.file_name())), &kept_path(folder, path)).ok();
+            }
+        }
+    }
+
     /// Deletes what was staged and not used, and what was moved aside.
     pub fn clean_up(&self, store: &Folder) -> io::Result<()> {
         for temporary in self.steps.iter().filter_map(Step::temporary) {
             let Some(parent) = unless_gone(store.open_parent(temporary))? else { continue };
             match rustix::fs::unlinkat(&parent, temporary.file_name(), AtFlags::empty()) {
                 Err(Errno::ISDIR) => {
-                    if_present(std::fs::remove_dir_all(
-                        path_of(&parent).join(OsStr::from_bytes(temporary.file_name())),
-                    ))?;
+                    if_present(fs::remove_dir_all(path_of(&parent).join(OsStr::from_bytes(temporary.file_name()))))?;
                 }
                 result => drop(unless_gone(result)?),
             }
@@ -198,6 +210,31 @@ impl Step {
             Self::Swap { path, staged, .. } => if_present(exchange(store, staged, path)).map(drop),
         }
     }
+}
+
+/// Where [`Plan::keep_displaced`] puts what stood at `path`.
+pub fn kept_path(folder: &Path, path: &RelPath) -> PathBuf {
+    folder.join(&blake3::hash(path.as_bytes()).to_hex()[..32])
+}
+
+fn move_out(from: &Path, to: &Path) -> io::Result<()> {
+    match fs::rename(from, to) {
+        Err(error) if error.kind() == io::ErrorKind::CrossesDevices => {}
+        moved => return moved,
+    }
+    let metadata = fs::symlink_metadata(from)?;
+    if metadata.is_symlink() {
+        return std::os::unix::fs::symlink(fs::read_link(from)?, to);
+    }
+    let disk = rustix::fs::statvfs(to.parent().unwrap_or(to))?;
+    if metadata.len() > disk.f_bavail.saturating_mul(disk.f_frsize) / 4 {
+        return Err(io::ErrorKind::StorageFull.into());
+    }
+    let flags = OFlags::RDONLY | OFlags::NOFOLLOW | OFlags::NONBLOCK | OFlags::CLOEXEC;
+    let (source, mut copy) =
+        (File::from(rustix::fs::open(from, flags, Mode::empty())?), crate::disk::private_file().open(to)?);
+    io::copy(&mut io::Read::take(source, metadata.len()), &mut copy)?;
+    copy.set_modified(metadata.modified()?)
 }
 
 fn rename(store: &Folder, from: &RelPath, to: &RelPath, flags: RenameFlags) -> rustix::io::Result<()> {

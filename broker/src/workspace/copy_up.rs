@@ -99,8 +99,7 @@ impl Workspace {
         match entry.kind {
             Kind::Symlink => {
                 let target = self.source.read_link(&path)?.ok_or(Errno::STALE)?;
-                let mut content = Content::default();
-                content.write(0, self.overlay.append(&target)?);
+                let content = self.store_bytes(&target)?;
                 let base = Base { hash: Some(blake3::hash(&target).into()), content: Some(content), ..Base::of(entry) };
                 Ok((Body::Symlink(target.into()), base))
             }

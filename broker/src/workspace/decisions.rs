@@ -1,5 +1,6 @@
 //! Puts operations to the rules, and the outcomes on the record.
 
+use leasefs_schema::text::quote_path;
 use leasefs_schema::{Allowed, Name, Operation, Refusal, RelPath, Secrecy};
 use rustix::io::Errno;
 
@@ -13,14 +14,18 @@ use crate::store;
 impl Workspace {
     pub(super) fn decide(&self, path: &RelPath, operation: Operation) -> FsResult<Allowed> {
         let place = self.source.policy().place(path);
-        Ok(place.decide(operation).inspect_err(|_| {
+        Ok(place.decide(operation).inspect_err(|refusal| {
             let action = match operation {
                 Operation::Read { .. } | Operation::UseOwn => "use",
                 Operation::Create { .. } | Operation::CreateInOwnFolder => "create",
                 Operation::Modify => "modify",
                 Operation::Delete => "delete",
             };
-            self.record_refusal(action, path, self.source.policy().cite(&place, operation));
+            if self.record_refusal(action, path, self.source.policy().cite(&place, operation))
+                && *refusal == Refusal::ReadOnly
+            {
+                self.tell_task(action, path, refusal);
+            }
         })?)
     }
 
@@ -104,7 +109,9 @@ impl Workspace {
 
     fn refuse_asked(&self, action: &str, path: &RelPath) -> FsError {
         let policy = self.source.policy();
-        self.record_refusal(action, path, policy.cite_ask(&policy.place(path)).unwrap_or("ask"));
+        if self.record_refusal(action, path, policy.cite_ask(&policy.place(path)).unwrap_or("ask")) {
+            self.tell_task(action, path, &Refusal::Unapproved);
+        }
         Refusal::Unapproved.into()
     }
 
@@ -127,9 +134,20 @@ impl Workspace {
         self.trail.access(Entry::new(kind, action).at(&path, to.as_deref()).because(rule))
     }
 
-    fn record_refusal(&self, action: &str, path: &RelPath, rule: &str) {
+    /// Says whether it is news.
+    fn record_refusal(&self, action: &str, path: &RelPath, rule: &str) -> bool {
         self.trail
-            .refusal(Entry::new(Kind::Refusal, action).at(&self.source.store().host_path(path), None).because(rule));
+            .refusal(Entry::new(Kind::Refusal, action).at(&self.source.store().host_path(path), None).because(rule))
+    }
+
+    /// Only for what the task knows already, so that it learns of no hidden name.
+    fn tell_task(&self, action: &str, path: &RelPath, reason: &dyn std::fmt::Display) {
+        if let Some((notice, at)) = &self.notice {
+            notice.add_refusal(format!(
+                "{action} {}: {reason}",
+                quote_path(path.under(at).as_os_str().as_encoded_bytes())
+            ));
+        }
     }
 
     /// After a lookup that found nothing: that was a refusal if the store has something there.
@@ -146,8 +164,10 @@ impl Workspace {
 
     /// For the refusals that no rule on a path makes.
     pub fn record_failure(&self, error: &FsError) {
-        if matches!(error, FsError::Cut | FsError::Quota | FsError::Unpinned) {
-            self.trail.refusal(Entry::new(Kind::Refusal, "use").because(&error.to_string()));
+        if matches!(error, FsError::Cut | FsError::Quota | FsError::Unpinned)
+            && self.trail.refusal(Entry::new(Kind::Refusal, "use").because(&error.to_string()))
+        {
+            self.tell_task("use", &RelPath::root(), error);
         }
     }
 }

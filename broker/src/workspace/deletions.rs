@@ -30,6 +30,11 @@ impl Workspace {
         self.overlay.meter().reserve(Usage::deletions(count))
     }
 
+    pub(super) fn recount_all_deletions(&mut self) {
+        let displaced = self.overlay.bases().take_while(|_| self.counts_deletions());
+        displaced.chain(&self.deleted).cloned().collect::<Vec<_>>().iter().for_each(|path| self.recount_deletion(path));
+    }
+
     /// Call it for each path that has just gained or lost a name.
     pub(super) fn recount_deletion(&mut self, path: &RelPath) {
         if !self.counts_deletions() {

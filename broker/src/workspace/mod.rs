@@ -12,7 +12,9 @@ mod deletions;
 mod host_edits;
 mod lookup;
 mod names;
+mod rebase;
 mod rename;
+mod roll_back;
 mod rules;
 mod settle;
 
@@ -30,6 +32,7 @@ pub use rename::RenameMode;
 use crate::audit::Trail;
 use crate::descriptors::Descriptors;
 use crate::error::FsResult;
+use crate::notice::Notice;
 use crate::overlay::{Body, Ino, Node, Overlay, ROOT, Record, Tie};
 use crate::quota::Usage;
 use crate::source::Source;
@@ -51,6 +54,8 @@ pub struct Workspace {
     pub overlay: Overlay,
     pub source: Source,
     pub trail: Trail,
+    /// Where the task can read what it was refused, and the path at which it has this mount.
+    pub notice: Option<(Arc<Notice>, String)>,
     /// Reading and deleting count against the quota. They do not in a toolchain or the home.
     is_metered: bool,
     /// The deletions that are on the meter and not yet committed.
@@ -65,6 +70,8 @@ pub struct Workspace {
     barred: FxHashSet<Ino>,
     /// The task's own names under which the store has something too.
     shadowing: FxHashSet<(Ino, Name)>,
+    has_served: bool,
+    pub is_for_call: bool,
     /// Set while a mount is attached.
     inbox: Option<Arc<Inbox>>,
     /// The store folders that were looked into. Those that could not be watched are polled.
@@ -79,6 +86,7 @@ impl Workspace {
     pub fn new(overlay: Overlay, source: Source, trail: Trail, is_metered: bool) -> Self {
         let mut workspace = Self {
             trail,
+            notice: None,
             is_metered,
             deleted: Default::default(),
             overlay,
@@ -88,15 +96,15 @@ impl Workspace {
             concealed: Default::default(),
             barred: Default::default(),
             shadowing: Default::default(),
+            has_served: false,
+            is_for_call: false,
             inbox: None,
             watches: Default::default(),
             polled: Default::default(),
             stale: Vec::new(),
             last_unlinked: None,
         };
-        let displaced: Vec<RelPath> =
-            workspace.overlay.bases().take_while(|_| workspace.counts_deletions()).cloned().collect();
-        displaced.iter().for_each(|path| workspace.recount_deletion(path));
+        workspace.recount_all_deletions();
         workspace
     }
 
@@ -108,8 +116,20 @@ impl Workspace {
 
     /// Prepares a freshly opened workspace for a mount, whose host events go to `inbox`.
     pub fn attach(&mut self, inbox: Arc<Inbox>, owner: (u32, u32)) -> FsResult<()> {
-        self.inbox = Some(inbox);
+        (self.inbox, self.has_served) = (Some(inbox), true);
         self.source.git.settings.owner = owner;
+        self.fit_to_rules_and_store()?;
+        self.stale.clear();
+        Ok(())
+    }
+
+    /// Whether it has had no mount, and knows nothing of the store that could have changed unheard.
+    pub fn is_fresh(&self) -> bool {
+        !self.has_served && self.overlay.nodes().all(|(ino, node)| !node.listed && (node.is_journaled() || ino == ROOT))
+    }
+
+    /// For a tree that has just come from a journal.
+    fn fit_to_rules_and_store(&mut self) -> FsResult<()> {
         self.conceal_hidden_changes()?;
         // The host may have removed a folder that only led to a change.
         for (path, ino) in self.overlay.journaled_under(ROOT, &RelPath::root())? {
@@ -121,7 +141,6 @@ impl Workspace {
                 self.refresh(folder, &name)?;
             }
         }
-        self.stale.clear();
         Ok(())
     }
 

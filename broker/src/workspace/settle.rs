@@ -1,4 +1,4 @@
-//! Hands paths back to the store: after a commit, or to leave them out of a new task.
+//! Hands paths back to the store: after a commit, or to drop their changes.
 
 use leasefs_schema::{Name, RelPath};
 
@@ -65,7 +65,7 @@ impl Workspace {
         Ok(())
     }
 
-    fn forget_base(&mut self, path: &RelPath) -> FsResult<()> {
+    pub fn forget_base(&mut self, path: &RelPath) -> FsResult<()> {
         self.overlay.record([Record::Settle { path: path.clone() }])
     }
 
@@ -81,8 +81,8 @@ impl Workspace {
         Ok(())
     }
 
-    /// Drops the task's changes at these sorted paths, and what it has read. A folder stays if
-    /// something in it does, unless it is in the way of a file of the store's.
+    /// Drops the task's changes at these sorted paths. A folder stays if something in it
+    /// does, unless it is in the way of a file of the store's.
     pub fn revert(&mut self, paths: &[RelPath]) -> FsResult<()> {
         for path in paths.iter().rev() {
             if let Some((folder, _)) = self.overlay.find(path)
@@ -97,7 +97,8 @@ impl Workspace {
             self.drop_change(path)?;
         }
         paths.iter().try_for_each(|path| self.settle_one(path, None))?;
-        self.forget_served()
+        self.recount_all_deletions();
+        Ok(())
     }
 
     /// Shows the store at `path` again. A folder with something in it is left as it is.

@@ -1,18 +1,21 @@
 //! What `run` does once its command has ended: sum up, then commit, keep or discard.
 
+use std::collections::HashSet;
 use std::io::{self, IsTerminal};
 
 use leasefs_broker::StateFolder;
 use leasefs_proto::v1::get_task_request::By;
-use leasefs_proto::v1::{ChangeSet, CommitRequest};
+use leasefs_proto::v1::{ChangeSet, CommitRequest, ReadAuditRequest, Task};
 
 use super::review::{self, Report};
 use super::tasks;
 use crate::args::RunArgs;
 use crate::client::Client;
 use crate::failure::{RUN_FAILED, Result};
-use crate::output::changes;
 use crate::output::style::{self, Stream, note};
+use crate::output::{audit, changes};
+
+const MAX_REFUSALS: usize = 10;
 
 pub struct Finished<'a> {
     pub task: &'a str,
@@ -23,10 +26,34 @@ pub struct Finished<'a> {
     pub was_interrupted: bool,
 }
 
+pub fn list_refusals(client: &mut Client, task: &Task, since_ms: u64) -> Result<()> {
+    let request = ReadAuditRequest {
+        task: task.name.clone(),
+        kinds: vec!["refusal".into()],
+        since_ms,
+        limit: 2000,
+        ..Default::default()
+    };
+    let (root, mut seen) = (task.mounts.first().map_or("", |workspace| &workspace.store), HashSet::new());
+    let mut lines: Vec<_> = client.records(request)?.iter().map(|record| audit::refusal(record, root)).collect();
+    lines.retain(|line| !line.is_empty() && seen.insert(line.clone()));
+    if !lines.is_empty() {
+        let more = lines.len().checked_sub(MAX_REFUSALS + 1).map(|more| format!("and {} more", more + 1));
+        let listed: String =
+            lines.into_iter().take(MAX_REFUSALS).chain(more).map(|line| format!("  {line}\n")).collect();
+        let advice = format!("; `leasefs why {} PATH` explains:", task.name);
+        note(&format!(
+            "{}{}\n{listed}",
+            Stream::Stderr.paint(style::WARNING, "Refused"),
+            Stream::Stderr.paint(style::FAINT, &advice)
+        ));
+    }
+    Ok(())
+}
+
 /// Returns the exit code.
-pub fn conclude(state: &StateFolder, args: &RunArgs, finished: Finished) -> Result<u8> {
+pub fn conclude(state: &StateFolder, mut client: Client, args: &RunArgs, finished: Finished) -> Result<u8> {
     let Finished { task, code, others_remain, .. } = finished;
-    let mut client = Client::connect(state)?;
     let may_remove = args.rm && !others_remain;
     if args.rm && others_remain {
         note(&format!("Task {task} is kept, since other commands are still running in it.\n"));
@@ -70,9 +97,8 @@ fn can_ask() -> bool {
 fn next_steps(task: &str, set: &ChangeSet) -> String {
     let mut text = String::new();
     if !set.changes.is_empty() {
-        text += &format!(
-            "Your files are unchanged. Next: `leasefs diff {task}`, then `leasefs commit {task}` or `leasefs discard {task}`.\n"
-        );
+        text +=
+            &format!("Your files are unchanged. Next: `leasefs review {task}`, or `diff`, `commit` or `discard`.\n");
     }
     if !set.unlanded.is_empty() {
         text += &format!(
@@ -96,8 +122,11 @@ fn ask(state: &StateFolder, task: &str, mut shown: ChangeSet) -> Result<Option<u
         let mut client = Client::connect(state)?;
         match (answer.trim().to_lowercase().as_str(), is_held) {
             ("r" | "review", _) => {
-                shown = review::print_patch(&mut client, review::whole(task))?;
-                note(&changes::beside_patch(&shown, Stream::Stderr));
+                if crate::screens::review(state, task)? {
+                    return Ok(None);
+                }
+                shown = review::changes(&mut Client::connect(state)?, review::whole(task), false)?;
+                note(&changes::summary(&shown, Stream::Stderr));
             }
             ("c" | "commit", false) | ("approve", true) => {
                 let request = CommitRequest {

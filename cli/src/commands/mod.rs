@@ -5,12 +5,15 @@ mod aftermath;
 mod approvals;
 mod audit;
 mod broker;
+mod manifests;
+mod manual;
 mod review;
 mod run;
 mod signing;
+mod snapshots;
 mod tasks;
 
-use leasefs_proto::v1::Amendment;
+use leasefs_proto::v1::{Amendment, Resolution};
 
 use crate::args::{AnswerSubject, Command, KeyCommand};
 use crate::client::{Client, connect_or_start, state_folder};
@@ -24,10 +27,27 @@ pub fn dispatch(command: Command) -> Result<u8> {
     match command {
         Command::Run(args) => return run::run(&state()?, args),
         Command::Ls { json } => tasks::list(&mut client()?, json),
-        Command::Show { task, json } => tasks::show(&mut client()?, task.as_str(), json),
+        Command::Show { task, json } => tasks::show(&mut client()?, task, json),
         Command::Diff(args) => review::diff(&mut client()?, &args),
         Command::Commit(args) => review::commit(&mut client()?, args),
-        Command::Discard { task } => tasks::discard(&mut client()?, task.as_str()),
+        Command::Review { task } => review::on_screen(&state()?, task),
+        Command::Watch => crate::screens::watch(&state()?),
+        Command::Undo { task } => snapshots::undo(&mut client()?, task.as_str()),
+        Command::Merge(args) => snapshots::merge(&mut client()?, &args),
+        Command::Discard { task, paths } if paths.is_empty() => tasks::discard(&mut client()?, task.as_str()),
+        Command::Discard { task, paths } => {
+            snapshots::resolve(&mut client()?, task.as_str(), &paths, Resolution::Discard)
+        }
+        Command::Clean { dry_run } => tasks::clean(&mut client()?, dry_run),
+        Command::Snapshot(args) => snapshots::snapshot(&mut client()?, args),
+        Command::Rollback { task, snapshot } => snapshots::roll_back(&mut client()?, task.as_str(), snapshot.as_str()),
+        Command::Fork { task, new, from } => snapshots::fork(&mut client()?, &task, &new, from),
+        Command::Why { task, path, json } => manifests::why(&mut client()?, task, path, json),
+        Command::Init { file } => manifests::init(&file),
+        Command::Check { file } => manifests::check(&mut client()?, &file),
+        Command::Propose { task } => manifests::propose(&mut client()?, task),
+        Command::Completions { shell } => manual::completions(shell),
+        Command::Man { folder } => manual::pages(&folder),
         Command::Grant { name, source } => tasks::print_token(&mut client()?, &name, &source),
         Command::Delegate(args) => signing::delegate(args),
         Command::Sign(args) => signing::sign(args),

@@ -1,16 +1,20 @@
 //! `diff` and `commit`.
 
 use std::ffi::OsString;
-use std::io::{self, IsTerminal, Write};
+use std::io::{self, IsTerminal};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 
+use leasefs_broker::StateFolder;
 use leasefs_proto::v1::diff_response::Part;
 use leasefs_proto::v1::get_task_request::By;
 use leasefs_proto::v1::{ChangeSet, CommitOutcome, CommitRequest, DiffRequest, GetChangesRequest, Selection};
+use leasefs_schema::TaskName;
 
+use super::tasks;
 use crate::args::{CommitArgs, DiffArgs, Selected};
 use crate::client::Client;
 use crate::failure::{APPROVAL_NEEDED, CONFLICT, Failure, Result};
+use crate::output::pager::Pager;
 use crate::output::patch::Painter;
 use crate::output::style::{self, Stream, note, print};
 use crate::output::{changes, json};
@@ -19,8 +23,12 @@ pub fn whole(task: &str) -> Selection {
     Selection { task: task.into(), ..Selection::default() }
 }
 
-fn selection(client: &mut Client, selected: &Selected) -> Result<Selection> {
-    Ok(Selection { branch: selected.branch, ..paths_of(client, selected.task.as_str(), &selected.paths)? })
+fn selection(client: &mut Client, task: &str, selected: &Selected) -> Result<Selection> {
+    Ok(Selection { branch: selected.branch, ..paths_of(client, task, &selected.paths)? })
+}
+
+pub fn on_screen(state: &StateFolder, task: Option<TaskName>) -> Result<()> {
+    crate::screens::review(state, &tasks::named_or_latest(&mut Client::connect(state)?, task)?).map(drop)
 }
 
 /// As with git, paths are relative to the current folder if that is inside the task's files.
@@ -54,33 +62,37 @@ pub fn changes(client: &mut Client, selection: Selection, count_lines: bool) -> 
 }
 
 pub fn diff(client: &mut Client, args: &DiffArgs) -> Result<()> {
-    let selection = selection(client, &args.selected)?;
+    let task = tasks::named_or_latest(client, args.task.clone())?;
+    let [from_snapshot, to_snapshot] =
+        [&args.from, &args.to].map(|name| name.as_ref().map(TaskName::to_string).unwrap_or_default());
+    let selection = Selection { from_snapshot, to_snapshot, ..selection(client, &task, &args.selected)? };
     let set = if args.json {
         return Ok(json::print(&json::change_set(&changes(client, selection, args.stat)?))?);
     } else if args.stat || args.name_status || selection.branch {
         let set = changes(client, selection, args.stat)?;
-        print(&if args.stat { changes::stat(&set) } else { changes::name_status(&set) })?;
+        Pager::start().write(if args.stat { changes::stat(&set) } else { changes::name_status(&set) }.as_bytes())?;
         set
     } else {
         print_patch(client, selection)?
     };
     note(&changes::beside_patch(&set, Stream::Stderr));
-    if !set.changes.is_empty() {
+    if !set.changes.is_empty() && args.from.is_none() {
         note(&Stream::Stderr.paint(style::FAINT, &format!("digest {}\n", set.digest)));
     }
     Ok(())
 }
 
 /// Returns the change set that the patch showed.
-pub fn print_patch(client: &mut Client, selection: Selection) -> Result<ChangeSet> {
+fn print_patch(client: &mut Client, selection: Selection) -> Result<ChangeSet> {
     let mut painter = io::stdout().is_terminal().then(Painter::default);
     let request = DiffRequest { selection: Some(selection), omit_binary: painter.is_some() };
     let mut parts = client.call(async |broker| broker.diff(request).await)?;
+    let mut pager = Pager::start();
     loop {
         match (client.next(&mut parts)?.and_then(|response| response.part), &mut painter) {
-            (Some(Part::Patch(chunk)), Some(painter)) => print(&painter.paint(&chunk))?,
-            (Some(Part::Patch(chunk)), None) => io::stdout().write_all(&chunk)?,
-            (Some(Part::Changes(set)), _) => return Ok(io::stdout().flush().map(|()| set)?),
+            (Some(Part::Patch(chunk)), Some(painter)) => pager.write(painter.paint(&chunk).as_bytes())?,
+            (Some(Part::Patch(chunk)), None) => pager.write(&chunk)?,
+            (Some(Part::Changes(set)), _) => return Ok(set),
             (None, _) => return Err(Failure::new("the patch was cut short\nRun the command again.")),
         }
     }
@@ -88,7 +100,7 @@ pub fn print_patch(client: &mut Client, selection: Selection) -> Result<ChangeSe
 
 pub fn commit(client: &mut Client, args: CommitArgs) -> Result<()> {
     let request = CommitRequest {
-        selection: Some(selection(client, &args.selected)?),
+        selection: Some(selection(client, args.task.as_str(), &args.selected)?),
         message: args.message.unwrap_or_default(),
         digest: args.digest.unwrap_or_default(),
         approve: args.approve,
@@ -105,8 +117,8 @@ pub enum Report {
 }
 
 pub fn submit(client: &mut Client, request: CommitRequest, report: Report) -> Result<ChangeSet> {
-    let Selection { task, paths, branch } = request.selection.clone().unwrap_or_default();
-    let response = client.call(async |broker| broker.commit(request).await)?;
+    let Selection { task, paths, branch, .. } = request.selection.clone().unwrap_or_default();
+    let response = client.call_with_progress(&task, async |broker| broker.commit(request).await)?;
     let mut set = response.changes.clone().unwrap_or_default();
     if response.outcome() == CommitOutcome::Committed {
         set.changes.iter_mut().for_each(|change| change.held.clear());
@@ -145,8 +157,7 @@ pub fn submit(client: &mut Client, request: CommitRequest, report: Report) -> Re
         _ if branch => Err(Failure::with_code(format!("nothing was committed: {reason}"), CONFLICT)),
         _ => Err(Failure::with_code(
             format!(
-                "nothing was committed: {reason}\nThe task's work is kept. `leasefs commit {task} PATH...` commits the other paths. \
-                 To merge one by hand, start with `leasefs diff {task} PATH | git apply`."
+                "nothing was committed: {reason}\n`leasefs merge {task}` merges them in the task, and `leasefs commit {task} PATH...` commits the others."
             ),
             CONFLICT,
         )),

@@ -10,7 +10,7 @@ use leasefs_sandbox::{Ending, Interrupt, Job, MountPoint, Sandbox, Spec};
 use leasefs_schema::manifest::HOME;
 
 use super::aftermath::{self, Finished};
-use super::{access, tasks};
+use super::{access, snapshots, tasks};
 use crate::args::RunArgs;
 use crate::client::Client;
 use crate::environment;
@@ -19,14 +19,17 @@ use crate::output::style::note;
 
 pub fn run(state: &StateFolder, args: RunArgs) -> Result<u8> {
     state.check_is_ours()?;
-    let (sandbox, task, is_new) = enter(state, &args)?;
+    let started_ms = leasefs_broker::now_ms();
+    let Entered { sandbox, task, is_new, is_call } = enter(state, &args)?;
+    let rights = Path::new(leasefs_sandbox::NOTICE_FOLDER).join(leasefs_proto::RIGHTS_FILE);
     let directory = working_directory(&task);
     let (user, home) = (environment::user_name(), home_of(&task));
-    let fixed: [(_, &OsStr); 5] = [
+    let fixed: [(_, &OsStr); 6] = [
         ("HOME", home.as_ref()),
         ("USER", user.as_ref()),
         ("LOGNAME", user.as_ref()),
         ("PWD", directory.as_ref()),
+        ("LEASEFS_RIGHTS", rights.as_ref()),
         ("LEASEFS_TASK", task.name.as_ref()),
     ];
     let job = Job {
@@ -42,7 +45,9 @@ pub fn run(state: &StateFolder, args: RunArgs) -> Result<u8> {
         Ok(Ending::Exited { code, others_remain, interrupt }) => {
             let finished =
                 Finished { task: &task.name, is_new, code, others_remain, was_interrupted: interrupt.is_some() };
-            let code = aftermath::conclude(state, &args, finished)?;
+            let mut client = Client::connect(state)?;
+            aftermath::list_refusals(&mut client, &task, started_ms)?;
+            let code = if is_call { code } else { aftermath::conclude(state, client, &args, finished)? };
             interrupt.into_iter().for_each(Interrupt::pass_on);
             return Ok(code);
         }
@@ -58,12 +63,24 @@ pub fn run(state: &StateFolder, args: RunArgs) -> Result<u8> {
     Err(not_started)
 }
 
-/// Joins the task's sandbox if it is live, else starts one. Also says whether the task is new.
-fn enter(state: &StateFolder, args: &RunArgs) -> Result<(Sandbox, Task, bool)> {
+struct Entered {
+    sandbox: Sandbox,
+    task: Task,
+    is_new: bool,
+    is_call: bool,
+}
+
+/// Joins the task's sandbox if it is live, else starts one.
+fn enter(state: &StateFolder, args: &RunArgs) -> Result<Entered> {
     let mut client = Client::connect(state)?;
     let token = args.token_file.as_deref().map(leasefs_fuse_client::read_token).transpose()?;
     let redeemed = token.clone().map(|token| tasks::redeem(&mut client, token)).transpose()?;
     let is_call = redeemed.as_ref().is_some_and(|response| response.call);
+    if is_call && (args.commit || args.rm) {
+        return Err(Failure::new(
+            "the token is for one call, which cannot commit or discard its task\nLeave --commit and --rm out.",
+        ));
+    }
     let granted = redeemed.and_then(|response| response.task);
     let name = granted.as_ref().map(|task| task.name.clone()).or(args.name.as_ref().map(ToString::to_string));
     if let Some((asked, name)) = args.name.as_ref().zip(name.as_ref()).filter(|(asked, name)| asked.as_str() != *name) {
@@ -86,13 +103,17 @@ fn enter(state: &StateFolder, args: &RunArgs) -> Result<(Sandbox, Task, bool)> {
             )));
         }
         allow_reading(&mut client, name, args)?;
-        return Ok((sandbox, client.task(By::Task(name.clone()), false)?.task.unwrap_or_default(), false));
+        let task = client.task(By::Task(name.clone()), false)?.task.unwrap_or_default();
+        return Ok(Entered { sandbox, task, is_new: false, is_call });
     }
     let (task, token, is_new) = match granted.zip(token) {
         Some((task, token)) => (task, token, false),
         None => tasks::grant(&mut client, args.name.as_ref(), &args.source)
             .map(|grant| (grant.task.unwrap_or_default(), grant.token, grant.created))?,
     };
+    if !is_new && let Err(failure) = snapshots::take(&mut client, &task.name, "") {
+        note(&format!("leasefs: this run cannot be rolled back: {}\n", failure.first_line()));
+    }
     let door =
         state.sandbox_door(&if is_call { format!("-{}", leasefs_broker::random_hex()) } else { task.name.clone() })?;
     let launched = allow_reading(&mut client, &task.name, args)
@@ -104,7 +125,7 @@ fn enter(state: &StateFolder, args: &RunArgs) -> Result<(Sandbox, Task, bool)> {
     if launched.is_err() && is_new {
         tasks::discard_quietly(&mut client, &task.name).ok();
     }
-    Ok((launched?, task, is_new))
+    Ok(Entered { sandbox: launched?, task, is_new, is_call })
 }
 
 fn allow_reading(client: &mut Client, task: &str, args: &RunArgs) -> Result<()> {
@@ -123,6 +144,7 @@ fn spec(state: &StateFolder, task: &Task, token: String) -> Spec {
             .map(|mount| MountPoint { name: mount.name.clone(), at: mount.at.clone().into() })
             .collect(),
         masked: stores.chain(real_home).chain([state.path().into()]).collect(),
+        notice: task.notice.clone().into(),
         user_name: environment::user_name(),
         home: home_of(task),
     }

@@ -1,7 +1,7 @@
 //! `grant`, `ls`, `show` and `discard`.
 
 use leasefs_proto::v1::get_task_request::By;
-use leasefs_proto::v1::{DiscardRequest, GrantRequest, GrantResponse, ListTasksRequest};
+use leasefs_proto::v1::{DiscardRequest, GrantRequest, GrantResponse};
 use leasefs_schema::TaskName;
 use leasefs_schema::text::escape_text;
 
@@ -10,7 +10,7 @@ use crate::args::GrantSource;
 use crate::client::Client;
 use crate::failure::{Failure, Result};
 use crate::input::read_manifest;
-use crate::output::style::{Stream, note, print};
+use crate::output::style::{self, Stream, note, print};
 use crate::output::{changes, json, tasks};
 use crate::{environment, toolchains};
 
@@ -68,7 +68,7 @@ pub fn print_token(client: &mut Client, name: &TaskName, source: &GrantSource) -
 }
 
 pub fn list(client: &mut Client, as_json: bool) -> Result<()> {
-    let all = client.call(async |broker| broker.list_tasks(ListTasksRequest::default()).await)?.tasks;
+    let all = client.tasks()?;
     match (as_json, all.is_empty()) {
         (true, _) => json::print(&all.iter().map(json::task).collect())?,
         (false, true) => note("No tasks. Start one with `leasefs run --name NAME -- COMMAND`.\n"),
@@ -77,7 +77,34 @@ pub fn list(client: &mut Client, as_json: bool) -> Result<()> {
     Ok(())
 }
 
-pub fn show(client: &mut Client, task: &str, as_json: bool) -> Result<()> {
+/// For commands that only read: the task that was last run on this folder's files.
+pub fn named_or_latest(client: &mut Client, task: Option<TaskName>) -> Result<String> {
+    if let Some(task) = task {
+        return Ok(task.to_string());
+    }
+    let (here, mut tasks) = (std::env::current_dir()?, client.tasks()?);
+    tasks.retain(|task| task.mounts.first().is_some_and(|workspace| here.starts_with(&workspace.store)));
+    let latest = tasks.into_iter().max_by_key(|task| task.granted_ms);
+    let latest =
+        latest.ok_or_else(|| Failure::new("this folder has no task\nName one; `leasefs ls` lists them."))?.name;
+    note(&Stream::Stderr.paint(style::FAINT, &format!("task {latest}\n")));
+    Ok(latest)
+}
+
+pub fn clean(client: &mut Client, dry_run: bool) -> Result<()> {
+    // Delegates are younger than their parents, and have to go first.
+    for task in client.tasks()?.into_iter().rev() {
+        let request = DiscardRequest { task: task.name.clone(), only_if_finished: true, dry_run };
+        match client.call(async |broker| broker.discard(request).await) {
+            Ok(_) => print(&format!("{} {}\n", if dry_run { "would delete" } else { "deleted" }, task.name))?,
+            Err(reason) => note(&format!("kept {}: {}\n", task.name, reason.first_line())),
+        }
+    }
+    Ok(())
+}
+
+pub fn show(client: &mut Client, task: Option<TaskName>, as_json: bool) -> Result<()> {
+    let task = &*named_or_latest(client, task)?;
     let response = client.task(By::Task(task.into()), true)?;
     let set = review::changes(client, review::whole(task), false)?;
     if as_json {
@@ -97,5 +124,7 @@ pub fn discard(client: &mut Client, task: &str) -> Result<()> {
 
 /// Returns the git commits and stashes that went with the task.
 pub fn discard_quietly(client: &mut Client, task: &str) -> Result<Vec<String>> {
-    Ok(client.call(async |broker| broker.discard(DiscardRequest { task: task.into() }).await)?.unlanded)
+    Ok(client
+        .call(async |broker| broker.discard(DiscardRequest { task: task.into(), ..Default::default() }).await)?
+        .unlanded)
 }

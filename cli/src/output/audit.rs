@@ -31,3 +31,13 @@ pub fn line(record: &Value) -> String {
     );
     format!("{time} {kind} [{}] {}", join(&who, ", "), join(&what, " ")).trim_end().to_owned() + "\n"
 }
+
+/// "modify src/a.rs (no rule grants it)", with paths from `root`.
+pub fn refusal(record: &Value, root: &str) -> String {
+    let text = |key: &str| record[key].as_str().unwrap_or_default();
+    let path = std::path::Path::new(text("path"));
+    match path.strip_prefix(root).unwrap_or(path).as_os_str().as_encoded_bytes() {
+        b"" => one_line(text("rule")),
+        path => format!("{} {} ({})", one_line(text("action")), quote_path(path), one_line(text("rule"))),
+    }
+}

@@ -27,15 +27,19 @@ pub fn is_only_a_folder(change: &Change) -> bool {
     [change.old_mode, change.new_mode].iter().all(|mode| [0, FOLDER_MODE].contains(mode))
 }
 
-fn full_path(mount: &str, path: &[u8]) -> Vec<u8> {
+pub fn full_path(mount: &str, path: &[u8]) -> Vec<u8> {
     if mount.is_empty() { path.into() } else { [mount.as_bytes(), path].join(&b':') }
 }
 
-fn shown_path(change: &Change) -> String {
-    quote_path(&full_path(&change.mount, &change.path)) + if is_only_a_folder(change) { "/" } else { "" }
+pub fn quoted_path(mount: &str, path: &[u8]) -> String {
+    quote_path(&full_path(mount, path))
 }
 
-fn needs_attention(change: &Change) -> bool {
+pub fn shown_path(change: &Change) -> String {
+    quoted_path(&change.mount, &change.path) + if is_only_a_folder(change) { "/" } else { "" }
+}
+
+pub fn needs_attention(change: &Change) -> bool {
     !change.held.is_empty() || !change.conflict.is_empty()
 }
 
@@ -91,7 +95,7 @@ pub fn beside_patch(set: &ChangeSet, stream: Stream) -> String {
     unsaid.map(|change| line(change, stream)).collect::<String>() + &remarks(set, stream)
 }
 
-fn remarks(set: &ChangeSet, stream: Stream) -> String {
+pub fn remarks(set: &ChangeSet, stream: Stream) -> String {
     let mut by_reason: BTreeMap<&str, Vec<&LeftOut>> = BTreeMap::new();
     set.left_out.iter().for_each(|entry| by_reason.entry(&entry.reason).or_default().push(entry));
     let mut lines: Vec<String> =
@@ -109,8 +113,7 @@ fn left_out(reason: &str, mut entries: Vec<&LeftOut>) -> String {
     let (written, deleted) = entries.iter().fold((0, 0), |sum, entry| (sum.0 + entry.written, sum.1 + entry.deleted));
     entries.sort_by_key(|entry| (entry.deleted == 0, std::cmp::Reverse(entry.written)));
     let listed = MAX_LEFT_OUT_NAMES.max(entries.iter().filter(|entry| entry.deleted > 0).count());
-    let mut names: Vec<_> =
-        entries.iter().take(listed).map(|entry| quote_path(&full_path(&entry.mount, &entry.path))).collect();
+    let mut names: Vec<_> = entries.iter().take(listed).map(|entry| quoted_path(&entry.mount, &entry.path)).collect();
     names.extend((entries.len() > listed).then(|| format!("and {} more", entries.len() - listed)));
     let deleted = if deleted > 0 { format!(", {deleted} deleted") } else { String::new() };
     format!("left out, {reason}: {} ({} written{deleted})", names.join(", "), count(written, "file"))

@@ -27,7 +27,7 @@ pub fn print_text(json: &str) -> io::Result<()> {
     style::print(&text)
 }
 
-fn text_or_null(text: &str) -> Option<&str> {
+pub fn text_or_null(text: &str) -> Option<&str> {
     Some(text).filter(|text| !text.is_empty())
 }
 
@@ -48,6 +48,7 @@ pub fn task(task: &Task) -> Value {
         "state": tasks::state(task),
         "mounted": task.mounted,
         "agent": text_or_null(&task.agent),
+        "notice": task.notice,
         "parent": text_or_null(&task.parent),
         "issuer": text_or_null(&task.issuer),
         "workflow": text_or_null(&task.workflow),
@@ -87,6 +88,7 @@ pub fn change_set(set: &ChangeSet) -> Value {
             "status": changes::letter(change),
             "old_mode": mode(change.old_mode),
             "new_mode": mode(change.new_mode),
+            "renamed_from": text_or_null(&String::from_utf8_lossy(&change.renamed_from)),
             "held": text_or_null(&change.held),
             "conflict": text_or_null(&change.conflict),
             "lines": change.lines.map(|lines| json!({ "added": lines.added, "removed": lines.removed })),

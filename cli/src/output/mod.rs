@@ -4,6 +4,8 @@
 pub mod audit;
 pub mod changes;
 pub mod json;
+pub mod pager;
 pub mod patch;
+pub mod progress;
 pub mod style;
 pub mod tasks;

@@ -17,14 +17,16 @@ pub const BAD: Style = AnsiColor::Red.on_default().bold();
 pub enum Stream {
     Stdout,
     Stderr,
+    /// Text that something else will colour.
+    Plain,
 }
 
 impl Stream {
     pub fn paint(self, style: Style, text: &str) -> String {
-        static COLOURED: LazyLock<[bool; 2]> = LazyLock::new(|| {
+        static COLOURED: LazyLock<[bool; 3]> = LazyLock::new(|| {
             let is_set = |name| std::env::var_os(name).is_some_and(|value| !value.is_empty());
             let is_wanted = !is_set("NO_COLOR") && std::env::var_os("TERM").is_none_or(|term| term != "dumb");
-            [is_wanted && io::stdout().is_terminal(), is_wanted && io::stderr().is_terminal()]
+            [is_wanted && io::stdout().is_terminal(), is_wanted && io::stderr().is_terminal(), false]
         });
         if COLOURED[self as usize] { format!("{style}{text}{style:#}") } else { text.to_owned() }
     }

@@ -38,7 +38,7 @@ pub fn one_line(text: &str) -> String {
     escape_text(text.as_bytes()).replace('\n', "\\n").replace('\t', "\\t")
 }
 
-fn activity(task: &Task) -> &'static str {
+pub fn activity(task: &Task) -> &'static str {
     if task.mounted && task.state() == TaskState::Active { "mounted" } else { state(task) }
 }
 

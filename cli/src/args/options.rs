@@ -1,130 +1,12 @@
-//! The command line.
+//! The options of the commands that have many.
 
 use std::ffi::OsString;
 use std::path::PathBuf;
 use std::time::{SystemTime, UNIX_EPOCH};
 
-use clap::{Parser, Subcommand};
-use leasefs_fuse_client::MountArgs;
+use clap::Subcommand;
 use leasefs_schema::TaskName;
 use leasefs_schema::units::Period;
-
-const EXAMPLE: &str = "\
-Example:
-  leasefs run --name fix -- sh -c 'sed -i s/foo/bar/ src/*.rs'
-  leasefs diff fix
-  leasefs commit fix
-
-Exit codes: 0 done, 1 error, 2 usage, 3 conflict, 4 approval needed.
-State is kept in $LEASEFS_HOME, by default ~/.local/state/leasefs.";
-
-/// Runs a command on a private view of your project, so that you can review its changes before
-/// they reach your files.
-#[derive(Parser)]
-#[command(name = "leasefs", version, after_help = EXAMPLE)]
-pub struct Args {
-    #[command(subcommand)]
-    pub command: Command,
-}
-
-#[derive(Subcommand)]
-pub enum Command {
-    /// Run a command in a sandbox whose changes stay in a task
-    Run(RunArgs),
-    /// List the tasks
-    Ls {
-        #[arg(long)]
-        json: bool,
-    },
-    /// Show a task's state, usage, commits and changes
-    Show {
-        task: TaskName,
-        #[arg(long)]
-        json: bool,
-    },
-    /// Print a task's changes as a patch that `git apply` takes
-    Diff(DiffArgs),
-    /// Apply a task's changes to the host: all of them, or none
-    Commit(CommitArgs),
-    /// Delete a task and its uncommitted work
-    Discard { task: TaskName },
-    /// Make a task, or renew one, and print its token
-    Grant {
-        #[arg(long, value_name = "TASK")]
-        name: TaskName,
-        #[command(flatten)]
-        source: GrantSource,
-    },
-    /// Print a narrower token, for a sub-agent or for one call; needs no broker
-    #[command(after_help = "Examples:
-  leasefs delegate --token-file lead --name tester --write tests >tester
-  leasefs delegate --token-file lead --read '**' --expires 30s >call")]
-    Delegate(DelegateArgs),
-    /// Print a token that is signed with an issuer's key; needs no broker
-    Sign(SignArgs),
-    /// Make, trust and retire the keys that sign tokens offline
-    #[command(subcommand)]
-    Key(KeyCommand),
-    /// Mount a task for a sandbox of your own, until SIGTERM
-    Mount(MountArgs),
-    /// Let a task read more paths, also while it runs
-    Allow {
-        task: TaskName,
-        #[arg(required = true)]
-        paths: Vec<OsString>,
-        /// Let it change and commit them too
-        #[arg(long)]
-        write: bool,
-    },
-    /// Take paths back from a task, even those that it has open
-    Withdraw {
-        task: TaskName,
-        #[arg(required = true)]
-        paths: Vec<OsString>,
-    },
-    /// Let a task open files that it is waiting for, or commit held changes; with no task, list what waits
-    Approve {
-        #[command(flatten)]
-        subject: AnswerSubject,
-        /// Do not ask again for these paths in this task
-        #[arg(long, requires = "paths")]
-        always: bool,
-        /// List only the commits that wait
-        #[arg(long, conflicts_with = "task")]
-        held: bool,
-        /// List the opens that wait, or with --held the commits
-        #[arg(long, conflicts_with = "task")]
-        json: bool,
-    },
-    /// Refuse waiting opens, or take the approval of changes back
-    #[command(arg_required_else_help = true)]
-    Deny(AnswerSubject),
-    /// Check a commit's receipt, with no broker, and print what it states
-    VerifyReceipt {
-        /// A DSSE envelope, or the output of `commit --json`
-        file: PathBuf,
-        /// The signing broker's broker.pub [default: your own broker's]
-        #[arg(long, value_name = "FILE")]
-        key: Option<PathBuf>,
-    },
-    /// Start leases afresh, and resume the tasks whose lease has lapsed
-    Renew(Target),
-    /// End access for good, and keep the work
-    Revoke(Target),
-    /// Pause tasks and their processes until `thaw`
-    Freeze(Target),
-    /// Resume frozen tasks
-    Thaw(Target),
-    /// Show what tasks read, changed and were refused, or verify that record
-    Audit(AuditArgs),
-    /// Run the broker in the foreground
-    Serve {
-        #[arg(long, hide = true)]
-        on_demand: bool,
-    },
-    /// End every mount and the broker; tasks keep their work
-    Stop,
-}
 
 #[derive(clap::Args)]
 #[group(required = true, multiple = false)]
@@ -182,7 +64,6 @@ pub struct RunArgs {
 
 #[derive(clap::Args)]
 pub struct Selected {
-    pub task: TaskName,
     /// Only these files or folders; naming an ignored one includes it
     pub paths: Vec<OsString>,
     /// Take the task's git commits, for the branch leasefs/TASK, in place of its files
@@ -192,8 +73,15 @@ pub struct Selected {
 
 #[derive(clap::Args)]
 pub struct DiffArgs {
+    pub task: Option<TaskName>,
     #[command(flatten)]
     pub selected: Selected,
+    /// Show what the task has changed since this snapshot
+    #[arg(long, value_name = "SNAPSHOT", conflicts_with = "branch")]
+    pub from: Option<TaskName>,
+    /// And up to this one
+    #[arg(long, value_name = "SNAPSHOT", requires = "from")]
+    pub to: Option<TaskName>,
     /// Count each file's added and removed lines
     #[arg(long, conflicts_with_all = ["name_status", "branch"])]
     pub stat: bool,
@@ -206,6 +94,7 @@ pub struct DiffArgs {
 
 #[derive(clap::Args)]
 pub struct CommitArgs {
+    pub task: TaskName,
     #[command(flatten)]
     pub selected: Selected,
     /// A message for the commit's receipt
@@ -332,4 +221,34 @@ pub enum KeyCommand {
         #[arg(long)]
         json: bool,
     },
+}
+
+#[derive(clap::Args)]
+pub struct MergeArgs {
+    pub task: TaskName,
+    /// Only the conflicts at these files or folders
+    pub paths: Vec<OsString>,
+    /// Where both changed the same lines, write both versions between markers, as git does
+    #[arg(long)]
+    pub markers: bool,
+    /// In place of merging, keep one side
+    #[arg(long, value_name = "SIDE", conflicts_with = "markers")]
+    pub take: Option<Side>,
+}
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+pub enum Side {
+    Host,
+    Task,
+}
+
+#[derive(clap::Args)]
+pub struct SnapshotArgs {
+    pub task: Option<TaskName>,
+    pub name: Option<TaskName>,
+    /// Delete the snapshot of that name
+    #[arg(long, requires = "name")]
+    pub delete: bool,
+    #[arg(long, conflicts_with = "name")]
+    pub json: bool,
 }

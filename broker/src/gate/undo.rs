@@ -1,0 +1,190 @@
+//! Takes a task's last commit back out of its stores. The work returns to the task, uncommitted.
+//!
+//! It is a commit of its own, whole or absent. The task takes the work back first, so a crash
+//! between the two loses nothing.
+
+use std::collections::{HashMap, HashSet};
+use std::fs;
+use std::os::unix::ffi::OsStringExt;
+use std::path::Path;
+
+use super::change_set::{Bytes, Change, ChangeSet, Conflict, MountChanges, Side, git_mode};
+use super::commit::record_landing;
+use super::compare::side_on_host;
+use super::review::Reviewed;
+use super::undo_record::{self, Landed};
+use super::{Gate, Outcome, intent, receipt};
+use crate::audit::{self, Kind::Commit};
+use crate::database::{Committed, Receipt};
+use crate::error::{Doing, Error, Result};
+use crate::overlay::Base;
+use crate::source::Found;
+use crate::store::plan::{StepError, kept_path};
+use crate::store::{Entry, Kind};
+use crate::task::Work;
+use crate::time::Time;
+use crate::workspace::Workspace;
+
+/// An undo's receipt is known by this id, so a commit is undone exactly when that exists.
+fn undoing(id: &str) -> String {
+    blake3::hash(id.as_bytes()).to_hex()[..32].into()
+}
+
+impl Gate {
+    pub fn undo(&self, work: &mut Work, person: &str) -> Result<(Outcome, ChangeSet)> {
+        let (task, receipts) = (&work.task.name, self.database.receipts(&work.task.id)?);
+        let ids: HashSet<_> = receipts.iter().map(|receipt| receipt.id.clone()).collect();
+        let undos: HashSet<_> = ids.iter().map(|id| undoing(id)).collect();
+        let last =
+            receipts.iter().rfind(|receipt| !undos.contains(&receipt.id) && !ids.contains(&undoing(&receipt.id)));
+        let last = last.ok_or_else(|| Error::Precondition(format!("task {task} has no commit to undo")))?;
+        let record = undo_record::load(work, &last.id).ok_or_else(|| {
+            Error::Precondition(format!(
+                "the last commit of task {task} cannot be undone\nOnly its last 10 commits of files can. For a branch, use git."
+            ))
+        })?;
+
+        let reviewed = Reviewed::of(work)?;
+        let _turn = self.take_turn(&reviewed.mounts);
+        let (mut workspaces, mut set) = (reviewed.lock(), ChangeSet::default());
+        for (index, (mount, workspace)) in reviewed.mounts.iter().zip(&mut workspaces).enumerate() {
+            let label = if index == 0 { String::new() } else { mount.name.clone() };
+            let mut found = MountChanges::new(label, Default::default(), workspace.source.store().clone());
+            if let Some(number) = record.iter().position(|(name, _)| *name == mount.name) {
+                found.changes =
+                    reverse(workspace, &record[number].1, &undo_record::kept_folder(work, &last.id, number))?;
+            }
+            set.mounts.push(found);
+        }
+        if set.changes().any(|change| change.conflict.is_some()) {
+            return Ok((Outcome::Conflict("the host has changed these paths since the commit".into()), set));
+        }
+
+        for (workspace, mount) in workspaces.iter_mut().zip(&set.mounts) {
+            for change in mount.changes.iter().rev() {
+                let path = mount.store.host_path(&change.path);
+                work.record(audit::Entry::new(Commit, "undo").at(&path, None).with_detail(&last.digest[..12]))?;
+                workspace
+                    .rebase(&change.path, base_of(change))
+                    .doing(|| format!("take {} back into task {task}", change.path))?;
+            }
+            workspace.overlay.begin_sync().run().doing(|| "sync the task".into())?;
+        }
+        let message = format!("undo of {}", last.digest);
+        let signed = receipt::sign(&self.key, &work.grant.claims, &set, &message, Some(person), &[]);
+        let signed = Receipt { id: undoing(&last.id), size: Committed { bytes: 0, deletions: 0 }, ..signed };
+        let outcome = match intent::carry_out(work, &self.database, &set.mounts, &signed)? {
+            Ok(()) => {
+                // Until now, these hid what the task had deleted again since its commit.
+                for (workspace, mount) in workspaces.iter_mut().zip(&set.mounts) {
+                    let mut removed = mount.changes.iter().filter(|change| change.new.is_none());
+                    removed
+                        .try_for_each(|change| workspace.forget_base(&change.path))
+                        .doing(|| "update the task".into())?;
+                }
+                intent::close(work)?;
+                record_landing(work, &signed);
+                undo_record::forget(work, &last.id);
+                Outcome::Committed(signed)
+            }
+            Err(StepError::Changed(path)) => Outcome::Conflict(format!("{path} changed on the host during the undo")),
+            Err(error) => return Err(error).doing(|| "undo, so the host is unchanged".into()),
+        };
+        drop(workspaces);
+        // The undo stands even if a running mount is slow to catch up with it.
+        work.flush().ok();
+        Ok((outcome, set))
+    }
+}
+
+/// What the store will have, as the base of the work that returns.
+fn base_of(change: &Change) -> Option<Base> {
+    let restored = change.new.as_ref()?;
+    let kind = match restored {
+        side if side.is_folder() => Kind::Folder,
+        side if side.is_file() => Kind::File,
+        _ => Kind::Symlink,
+    };
+    let version = crate::store::Version { size: restored.size, ..Default::default() };
+    let entry = Entry { kind, mode: change.moved_mode.unwrap_or_default(), links: 1, version };
+    Some(Base { hash: Some(restored.hash).filter(|_| kind != Kind::Folder), ..Base::of(entry) })
+}
+
+/// The changes that lead from what landed back to what was there.
+fn reverse(workspace: &mut Workspace, landed: &[Landed], kept: &Path) -> Result<Vec<Change>> {
+    let (store, mut changes) = (workspace.source.store().clone(), Vec::new());
+    // How many entries go from each folder, and the folders that have changes in them.
+    let (mut losses, mut busy) = (HashMap::<_, usize>::new(), HashSet::new());
+    for Landed { path, old, new } in landed.iter().rev() {
+        let looking = || format!("look at {}", store.host_path(path).display());
+        let on_host = store.stat(path).doing(looking)?;
+        let place = workspace.source.policy().place(path);
+        let is_own = workspace.overlay.find(path).is_some_and(|(_, node)| node.is_own());
+        if place.is_hidden() || (!is_own && workspace.source.find(path, &place).doing(looking)? == Found::Hidden) {
+            return Err(Error::Precondition(format!(
+                "{path} is hidden from the task now, so its work could not go back\n`leasefs allow` it first."
+            )));
+        }
+        let lost =
+            || Error::Precondition(format!("the earlier version of {path} was not kept whole, so nothing was undone"));
+        let restored = old.map(|old| kept_side(&kept_path(kept, path), old).ok_or_else(lost)).transpose()?;
+        let present = on_host.map(|entry| side_on_host(&store, path, entry));
+        let mut conflict = match (present.as_ref().map(|side| (side.mode, side.hash)), *new) {
+            (now, then) if now == then => None,
+            (None, _) if restored.is_none() => continue,
+            (None, _) => Some(Conflict::Deleted),
+            (_, None) => Some(Conflict::Created),
+            _ => Some(Conflict::Changed),
+        };
+        if present.as_ref().is_some_and(Side::is_folder)
+            && conflict.is_none()
+            && store.list(path).doing(looking)?.len() > losses.remove(path).unwrap_or(0)
+        {
+            if restored.is_none() {
+                // It stays, for what the host has put in it since.
+                continue;
+            }
+            conflict = Some(Conflict::Occupied);
+        }
+        let parent = path.parent().unwrap_or_default();
+        *losses.entry(parent.clone()).or_default() += usize::from(restored.is_none());
+        let is_only_a_folder = [&present, &restored].into_iter().flatten().all(Side::is_folder);
+        let implied = is_only_a_folder && conflict.is_none() && busy.contains(path);
+        busy.insert(parent);
+        changes.push(Change {
+            conflict,
+            on_host,
+            implied,
+            moved_mode: old.map(|old| old.mode),
+            ..Change::new(path.clone(), present, restored)
+        });
+    }
+    changes.reverse();
+    Ok(changes)
+}
+
+/// `None` if the file is missing, or was written to after the commit through a descriptor or a link.
+fn kept_side(file: &Path, old: Entry) -> Option<Side> {
+    let (hash, bytes) = match old.kind {
+        Kind::Folder => (Default::default(), Bytes::None),
+        Kind::Symlink => {
+            let target = fs::read_link(file).ok()?.into_os_string().into_vec();
+            (blake3::hash(&target).into(), Bytes::Inline(target.into()))
+        }
+        _ => {
+            let metadata = fs::symlink_metadata(file).ok().filter(|metadata| metadata.is_file())?;
+            ((metadata.len(), Time::from(metadata.modified().ok()?)) == (old.version.size, old.version.mtime))
+                .then_some(())?;
+            (
+                blake3::Hasher::new().update_reader(fs::File::open(file).ok()?).ok()?.finalize().into(),
+                Bytes::Kept(file.into()),
+            )
+        }
+    };
+    Some(Side {
+        mode: git_mode(old.kind, old.mode),
+        hash,
+        size: if old.kind == Kind::Folder { 0 } else { old.version.size },
+        bytes,
+    })
+}
