@@ -1,14 +1,17 @@
 //! The broker's optional `config.toml`.
 
+use std::collections::BTreeMap;
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use leasefs_schema::units::Period;
+use leasefs_schema::units::{Period, Size};
 use serde::Deserialize;
 
 use crate::disk::if_present;
 use crate::error::{Doing, Error, Result};
+use crate::store::named::EPHEMERAL;
+use crate::store::settings::Settings;
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields, default)]
@@ -25,6 +28,9 @@ pub struct Config {
     /// Where Prometheus can scrape.
     pub metrics: Option<SocketAddr>,
     pub tcp: Option<Tcp>,
+    pub stores: BTreeMap<String, Settings>,
+    /// How much of remote files is kept on the disk.
+    pub cache_bytes: Size,
 }
 
 /// The API on the network, for orchestrators. Files are PEM, relative to the state folder.
@@ -49,21 +55,67 @@ impl Default for Config {
             check_timeout: minutes(1),
             metrics: None,
             tcp: None,
+            stores: BTreeMap::new(),
+            cache_bytes: Size(4 << 30),
         }
     }
 }
 
 impl Config {
     pub fn load(path: &Path) -> Result<Self> {
-        let action = || format!("read {}", path.display());
-        let text = if_present(std::fs::read_to_string(path)).doing(action)?.unwrap_or_default();
-        let config: Self = toml::from_str(&text).doing(action)?;
+        Self::parse(path, &read(path)?)
+    }
+
+    /// Errors quote no line and no value, since one may be a secret.
+    fn parse(path: &Path, text: &str) -> Result<Self> {
+        let invalid = |place: String, problem: &str| Error::Invalid(format!("{}{place}: {problem}", path.display()));
+        let config: Self = toml::from_str(text).map_err(|error| {
+            let line =
+                error.span().and_then(|span| text.get(..span.start)).map(|before| before.matches('\n').count() + 1);
+            let expected = error
+                .message()
+                .strip_prefix("invalid type")
+                .and_then(|rest| rest.rsplit_once(", "))
+                .map(|(_, expected)| expected);
+            invalid(line.map(|line| format!(":{line}")).unwrap_or_default(), expected.unwrap_or(error.message()))
+        })?;
         if config.metrics.is_some_and(|address| !address.ip().is_loopback()) {
-            let path = path.display();
-            return Err(Error::Invalid(format!(
-                "{path}: `metrics` is plain HTTP, so it must be on loopback\nUse 127.0.0.1."
-            )));
+            return Err(invalid(String::new(), "`metrics` is plain HTTP, so it must be on loopback\nUse 127.0.0.1."));
+        }
+        if config.cache_bytes.0 < 64 << 20 {
+            return Err(invalid(String::new(), "`cache_bytes` must be at least 64 MiB"));
+        }
+        for (name, settings) in &config.stores {
+            let is_usable = name.parse::<leasefs_schema::TaskName>().is_ok() && name != EPHEMERAL;
+            let checked = if is_usable {
+                settings.address().map(drop)
+            } else {
+                Err("choose a name of letters, digits, `-` and `_`, but not `ephemeral`".into())
+            };
+            checked.map_err(|problem| invalid(format!(", store {name:?}"), &problem))?;
         }
         Ok(config)
     }
+
+    /// Appends to the file, so that its comments stay.
+    pub fn add_store(path: &Path, name: &str, settings: &Settings) -> Result<()> {
+        static EDITING: parking_lot::Mutex<()> = parking_lot::Mutex::new(());
+        let (_editing, text) = (EDITING.lock(), read(path)?);
+        if Self::parse(path, &text)?.stores.contains_key(name) {
+            return Err(Error::Precondition(format!(
+                "there is a store {name} already\nChange or remove it in {}.",
+                path.display()
+            )));
+        }
+        let writing = || format!("write {}", path.display());
+        let table =
+            toml::to_string(&BTreeMap::from([("stores", BTreeMap::from([(name, settings)]))])).doing(writing)?;
+        let text = format!("{text}{}{table}", if text.is_empty() { "" } else { "\n" });
+        Self::parse(path, &text)?;
+        crate::disk::replace_durably(&path.canonicalize().unwrap_or(path.into()), text.as_bytes()).doing(writing)
+    }
+}
+
+fn read(path: &Path) -> Result<String> {
+    Ok(if_present(std::fs::read_to_string(path)).doing(|| format!("read {}", path.display()))?.unwrap_or_default())
 }

@@ -13,6 +13,7 @@ use crate::attach;
 use crate::broker::Broker;
 use crate::config::Config;
 use crate::error::{Doing, Error, Result};
+use crate::gate::Gate;
 use crate::listeners::{Listeners, bind};
 use crate::state::StateFolder;
 
@@ -72,6 +73,9 @@ async fn listen(broker: &Arc<Broker>, idle_exit: Option<Duration>) -> Result<()>
     // A token guards this one, so that it can be lent to a container that runs as another user.
     let attaches = bind(&broker.state.attach_socket(), 0o666)?;
     let listeners = Listeners::start(broker).await?;
+    // A server may be slow, and other tasks should not wait for it.
+    let busy = broker.busy();
+    tokio::task::spawn_blocking(move || busy.finish_commits(Gate::has_interrupted_upload));
     tracing::info!(state = ?broker.state.path(), pid = std::process::id(), "serving");
 
     tokio::select! {

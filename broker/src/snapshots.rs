@@ -18,8 +18,9 @@ use crate::time::now_ms;
 use crate::workspace::Workspace;
 
 const AUTOMATIC: &str = "before-";
-const BEFORE_RUN: &str = "before-run-";
-const MAX_BEFORE_RUNS: usize = 20;
+/// The snapshots before these steps are only a convenience, since the steps drop no work.
+const HARMLESS_STEPS: [&str; 2] = ["run", "commit"];
+const MAX_EXPENDABLE: usize = 20;
 const MAX_SNAPSHOTS: usize = 1000;
 const OVERLAYS: &str = "overlays";
 
@@ -37,7 +38,7 @@ pub struct Snapshot {
 impl Snapshot {
     /// The others may be the only copy of some work.
     pub fn is_expendable(&self) -> bool {
-        self.name.starts_with(BEFORE_RUN)
+        HARMLESS_STEPS.iter().any(|step| self.name.starts_with(&format!("{AUTOMATIC}{step}-")))
     }
 }
 
@@ -83,7 +84,7 @@ pub fn take(work: &Work, name: &TaskName) -> Result<Snapshot> {
             "task {task} has a snapshot {name} already\nChoose another name, or --delete it."
         )));
     }
-    if earlier.len() >= MAX_SNAPSHOTS || !make_room(work, MAX_BEFORE_RUNS)? {
+    if earlier.len() >= MAX_SNAPSHOTS || !make_room(work, MAX_EXPENDABLE)? {
         return Err(Error::Precondition(format!(
             "the snapshots of task {task} are at their limit: {MAX_SNAPSHOTS}, or as many bytes as its quota\nDelete some with `leasefs snapshot {task} NAME --delete`."
         )));
@@ -101,12 +102,15 @@ pub fn take_before(work: &Work, step: &str) -> Result<Snapshot> {
     synced.map(|()| snapshot).doing(|| "save the snapshot".into())
 }
 
-/// Keeps only so many of its kind, and none twice.
-pub fn take_before_run(work: &Work) -> Result<Snapshot> {
-    make_room(work, MAX_BEFORE_RUNS - 1)?;
+/// For one of the harmless steps. Only so many are kept, and none twice.
+pub fn take_expendable(work: &Work, step: &str) -> Result<Snapshot> {
+    make_room(work, MAX_EXPENDABLE - 1)?;
     let earlier = list(work)?;
-    let snapshot = freeze(work, |number| format!("{BEFORE_RUN}{number}"), &earlier)?;
-    if let Some(twin) = earlier.last().filter(|last| last.is_expendable() && last.state == snapshot.state) {
+    let snapshot = freeze(work, |number| format!("{AUTOMATIC}{step}-{number}"), &earlier)?;
+    if let Some(twin) = earlier
+        .last()
+        .filter(|last| last.name.starts_with(&format!("{AUTOMATIC}{step}-")) && last.state == snapshot.state)
+    {
         delete(work, &twin.name)?;
     }
     Ok(snapshot)
@@ -149,7 +153,7 @@ pub fn delete(work: &Work, name: &str) -> Result<()> {
         .doing(|| "delete the snapshot".into())
 }
 
-/// Deletes the oldest snapshots from before runs, until at most `count` of them are left and all
+/// Deletes the oldest expendable snapshots, until at most `count` of them are left and all
 /// snapshots keep no more alive than the task's quota. Says whether that was reached.
 fn make_room(work: &Work, count: usize) -> Result<bool> {
     let expendable: Vec<_> = list(work)?.into_iter().filter(Snapshot::is_expendable).collect();

@@ -1,6 +1,5 @@
 //! A store as one mount may see it: without what is hidden, and with private git folders.
 
-use std::fs::File;
 use std::io;
 use std::sync::Arc;
 
@@ -8,7 +7,7 @@ use leasefs_schema::{Mount, Name, Operation, Place, Policy, RelPath, Secrecy};
 use rustc_hash::FxHashMap;
 
 use crate::git::{GitFolders, GitSettings, Repositories, Route, Sensitivity};
-use crate::store::{Entry, Folder, Kind};
+use crate::store::{Entry, Kind, Opened, SharedStore, Store};
 
 /// A file with a key's name that is larger than this is hidden unread.
 const MAX_SNIFFED_BYTES: u64 = 4 << 20;
@@ -29,7 +28,7 @@ impl Found {
 
 /// The store with the rules applied.
 struct Screen {
-    store: Arc<Folder>,
+    store: SharedStore,
     policy: Arc<Policy>,
     pins: FxHashMap<RelPath, blake3::Hash>,
     repositories: Repositories,
@@ -58,8 +57,15 @@ impl Screen {
             || place.decide(Operation::Read { folder }).is_err()
             || (entry.kind != Kind::File && self.pins.contains_key(path))
             // An index that cannot be read tracks nothing, which hides more.
-            || (is_secret()? && !self.repositories.tracks(&self.store.host_path(path)).unwrap_or(false));
+            || (is_secret()? && !self.tracks(path).unwrap_or(false));
         Ok(if hidden { Found::Hidden } else { Found::Visible(entry) })
+    }
+
+    fn tracks(&mut self, path: &RelPath) -> io::Result<bool> {
+        match self.store.remote() {
+            Some(remote) => Ok(remote.is_git() && self.store.stat(path)?.is_some()),
+            None => self.repositories.tracks(&self.store.host_path(path)),
+        }
     }
 
     /// How sensitive a path in git's history is.
@@ -78,7 +84,7 @@ impl Screen {
 
 impl Source {
     /// `call` is the rules of a delegated call, which narrow the mount's.
-    pub fn new(store: Folder, mount: &Mount, call: Vec<Mount>, git: GitSettings) -> io::Result<Self> {
+    pub fn new(store: SharedStore, mount: &Mount, call: Vec<Mount>, git: GitSettings) -> io::Result<Self> {
         let mut pins: FxHashMap<_, _> = FxHashMap::default();
         for (path, pin) in mount.layers().chain(&call).flat_map(|layer| &layer.pin) {
             let hash = blake3::Hash::from_hex(pin.hex()).map_err(io::Error::other)?;
@@ -89,7 +95,7 @@ impl Source {
             }
         }
         let policy = Arc::new(Policy::for_call(mount, &call).map_err(io::Error::other)?);
-        let screen = Screen { store: Arc::new(store), policy, pins, repositories: Repositories::default() };
+        let screen = Screen { store, policy, pins, repositories: Repositories::default() };
         Ok(Self { screen, git: GitFolders::new(git), call })
     }
 
@@ -104,8 +110,13 @@ impl Source {
         &self.call
     }
 
-    pub fn store(&self) -> &Arc<Folder> {
+    pub fn store(&self) -> &SharedStore {
         &self.screen.store
+    }
+
+    /// Returns the view that it had.
+    pub fn swap_view(&mut self, view: SharedStore) -> SharedStore {
+        std::mem::replace(&mut self.screen.store, view)
     }
 
     pub fn policy(&self) -> &Arc<Policy> {
@@ -121,19 +132,22 @@ impl Source {
     }
 
     pub fn is_tracked(&mut self, path: &RelPath) -> io::Result<bool> {
-        self.screen.repositories.tracks(&self.screen.store.host_path(path))
+        self.screen.tracks(path)
     }
 
     fn route(&mut self, path: &RelPath, enter: bool) -> io::Result<Route> {
         let Self { screen, git, .. } = self;
-        git.route(&screen.store.clone(), path, enter, &mut |path| screen.judge(path))
+        match screen.store.clone().folder() {
+            Some(folder) => git.route(folder, path, enter, &mut |path| screen.judge(path)),
+            None => Ok(Route::Store),
+        }
     }
 
     /// The real folder and path behind a path that was found visible.
-    pub fn locate(&mut self, path: &RelPath) -> io::Result<Option<(Arc<Folder>, RelPath)>> {
+    pub fn locate(&mut self, path: &RelPath) -> io::Result<Option<(SharedStore, RelPath)>> {
         Ok(match self.route(path, true)? {
             Route::Store => Some((self.screen.store.clone(), path.clone())),
-            Route::Inside { folder, path } => Some((folder, path)),
+            Route::Inside { folder, path } => Some((folder as SharedStore, path)),
             Route::GitFolder | Route::Hidden => None,
         })
     }
@@ -145,20 +159,21 @@ impl Source {
 
     /// `listed` is what a listing of the real folder showed there, to save looking again.
     fn examine(&mut self, path: &RelPath, place: &Place, listed: Option<Entry>) -> io::Result<Found> {
-        let look = |folder: &Folder, path| listed.map_or_else(|| folder.stat(path), |entry| Ok(Some(entry)));
+        let look = |folder: &dyn Store, path| listed.map_or_else(|| folder.stat(path), |entry| Ok(Some(entry)));
         if !place.is_git() {
-            let entry = look(&self.screen.store, path)?;
+            let entry = look(&*self.screen.store, path)?;
             return entry.map_or(Ok(Found::Absent), |entry| self.screen.admit(path, place, entry));
         }
         let entry = match self.route(path, false)? {
-            Route::Inside { folder, path: inside } => look(&folder, &inside)?,
-            Route::GitFolder => look(&self.screen.store, path)?.map(|entry| Entry {
+            Route::Inside { folder, path: inside } => look(&*folder, &inside)?,
+            Route::GitFolder => look(&*self.screen.store, path)?.map(|entry| Entry {
                 kind: Kind::Folder,
                 mode: 0o755,
                 links: 2,
                 ..entry
             }),
             // On a store that ignores letter case, `.GIT` would be the real git folder.
+            Route::Store if self.screen.store.remote().is_some() && look(&*self.screen.store, path)?.is_none() => None,
             Route::Store | Route::Hidden => return Ok(Found::Hidden),
         };
         entry.map_or(Ok(Found::Absent), |entry| self.screen.admit(path, place, entry))
@@ -179,7 +194,7 @@ impl Source {
         Ok(visible)
     }
 
-    pub fn open_file(&mut self, path: &RelPath) -> io::Result<Option<(File, Entry)>> {
+    pub fn open_file(&mut self, path: &RelPath) -> io::Result<Option<(Opened, Entry)>> {
         self.locate(path)?.map_or(Ok(None), |(folder, path)| folder.open_file(&path))
     }
 

@@ -22,7 +22,8 @@ use crate::progress::Progress;
 use crate::quota::{Meter, Usage};
 use crate::source::Source;
 use crate::state::StateFolder;
-use crate::store::{Folder, Identity};
+use crate::store::Folder;
+use crate::store::named::Stores;
 use crate::workspace::Workspace;
 
 /// How long a mount's kernel gets to write back or drop what it has cached.
@@ -70,6 +71,7 @@ pub struct Task {
     /// Shared with all its relatives. Held, before any work lock, while one's grant changes.
     pub family: Arc<Mutex<()>>,
     meter: Mutex<Arc<Meter>>,
+    pub stores: Arc<Stores>,
     state: StateFolder,
     grant: Mutex<Arc<Grant>>,
     loaded: Mutex<Loaded>,
@@ -107,7 +109,13 @@ pub struct Work<'a> {
 }
 
 impl Task {
-    pub fn new(state: &StateFolder, audit: &Arc<Audit>, grant: Grant, parent: Option<Arc<Self>>) -> Self {
+    pub fn new(
+        state: &StateFolder,
+        stores: &Arc<Stores>,
+        audit: &Arc<Audit>,
+        grant: Grant,
+        parent: Option<Arc<Self>>,
+    ) -> Self {
         let is_revoked = grant.row.revoked || grant.row.parent.is_some() != parent.is_some();
         Self {
             id: grant.row.id.clone(),
@@ -127,6 +135,7 @@ impl Task {
             notice: Notice::new(&state.task(&grant.row.id)).into(),
             progress: Progress::default(),
             state: state.clone(),
+            stores: stores.clone(),
             grant: Mutex::new(Arc::new(grant)),
             loaded: Mutex::default(),
             sessions: Mutex::default(),
@@ -248,7 +257,7 @@ impl Work<'_> {
     pub fn workspace(&mut self, mount: &Mount) -> Result<SharedWorkspace> {
         let Some(workspace) = self.loaded.workspaces.get(&mount.name) else { return self.open(mount, &[]) };
         let (name, locked) = (&self.task.name, workspace.lock());
-        let obstacle = if !locked.source.store().is_at_its_path() {
+        let obstacle = if !locked.source.store().folder().is_none_or(Folder::is_at_its_path) {
             format!(
                 "{} was moved or replaced while task {name} had it mounted\nEnd that mount, and try again.",
                 mount.store
@@ -293,7 +302,7 @@ impl Work<'_> {
 
     fn load(&self, mount: &Mount, call: Vec<Mount>, folder: &Path, meter: Arc<Meter>) -> Result<Workspace> {
         let load = || -> std::io::Result<Workspace> {
-            let store = self.open_store(Path::new(&mount.store))?;
+            let store = self.task.stores.open(mount, Some(self.task.folder.join("git/~pins")))?;
             let root = store.stat(&RelPath::root())?.ok_or(std::io::ErrorKind::NotFound)?;
             let overlay = Overlay::open(folder, &root, meter)?;
             let git = GitSettings {
@@ -324,10 +333,6 @@ impl Work<'_> {
         }
         workspace.notice = Some((self.task.notice.clone(), mount.at.clone()));
         self.task.notice.set_rights(mount, workspace.source.call(), workspace.source.policy())
-    }
-
-    pub fn open_store(&self, path: &Path) -> std::io::Result<Folder> {
-        Folder::open(path, Identity::of(self.task.state.path())?)
     }
 
     /// Makes `session` the one session of a mount, and gives it a workspace with nothing cached.

@@ -88,12 +88,21 @@ pub fn for_project(folder: &Path) -> io::Result<String> {
     ))
 }
 
-/// The paths without those that others cover, and with a folder in place of many of its files.
-fn fewest(mut paths: BTreeSet<RelPath>, may_widen: impl Fn(&RelPath) -> bool) -> BTreeSet<RelPath> {
+/// The paths without those that others cover, and with a folder in place of many of its files if
+/// that takes in nothing else in the store.
+fn fewest(mut paths: BTreeSet<RelPath>, store: &str) -> BTreeSet<RelPath> {
     loop {
         paths = paths.iter().filter(|path| !path.ancestors().any(|above| paths.contains(&above))).cloned().collect();
         let mut counts: BTreeMap<RelPath, usize> = BTreeMap::new();
         paths.iter().filter_map(RelPath::parent).for_each(|folder| *counts.entry(folder).or_default() += 1);
+        let may_widen = |folder: &RelPath| match std::fs::read_dir(folder.under(store)) {
+            Ok(entries) => entries.flatten().all(|entry| {
+                RelPath::new(entry.file_name().as_bytes())
+                    .and_then(|name| folder.join_path(&name))
+                    .is_ok_and(|path| paths.contains(&path))
+            }),
+            Err(_) => Path::new(store).is_dir() && !folder.under(store).exists(),
+        };
         counts.retain(|folder, count| *count >= FILES_PER_FOLDER && !folder.is_root() && may_widen(folder));
         if counts.is_empty() {
             return paths;
@@ -138,8 +147,11 @@ pub fn for_task(task: &Task, records: &[Value], pending: &ChangeSet, here: &Path
             paths.extend(pending.filter_map(|change| RelPath::new(&change.path).ok()));
             paths
         };
-        let (write, review) = (fewest(changed(false), |_| true), changed(true));
-        let left_out = pending.left_out.iter().filter(|entry| entry.mount == label && entry.reason != "git folder");
+        let (write, review) = (fewest(changed(false), &mount.store), changed(true));
+        let left_out = pending
+            .left_out
+            .iter()
+            .filter(|entry| entry.mount == label && ["scratch", "ignored by git"].contains(&&*entry.reason));
         let mut scratch: BTreeSet<_> = left_out.filter_map(|entry| RelPath::new(&entry.path).ok()).collect();
         // Temporary files are allowed beside whatever is writable. Others need a place.
         let beside: BTreeSet<_> = write.iter().chain(&review).chain(&scratch).flat_map(RelPath::ancestors).collect();
@@ -153,19 +165,35 @@ pub fn for_task(task: &Task, records: &[Value], pending: &ChangeSet, here: &Path
             let folder = path.ancestors().take_while(|above| !above.is_root() && !beside.contains(above)).last();
             folder.filter(|folder| !folder.under(&mount.store).exists()).unwrap_or(path.clone())
         }));
-        let scratch = fewest(scratch, |folder| !folder.under(&mount.store).exists() && !beside.contains(folder));
+        let (withdrawn, all_scratch) = (recorded(&|record| record["action"] == "withdraw"), scratch.clone());
+        let scratch = scratch
+            .into_iter()
+            .filter(|path| !is_covered(path, &withdrawn) && !path.ancestors().any(|above| all_scratch.contains(&above)))
+            .collect::<BTreeSet<_>>();
         let mut read = recorded(&|record| record["kind"] == "read");
+        read.extend(write.iter().chain(&review).cloned());
+        read.retain(|path| !is_covered(path, &withdrawn));
+        let mut read = fewest(read, &mount.store);
         read.retain(|path| [&write, &review, &scratch].iter().all(|list| !is_covered(path, list)));
 
+        let folder = if here == Path::new(&mount.store) { "." } else { &mount.store };
+        let store = if mount.remote.is_empty() { folder } else { &mount.remote };
         text += "\n[[mount]]\n";
         text.extend(
             (mount.name != leasefs_schema::manifest::WORKSPACE).then(|| format!("name = {}\n", string(&mount.name))),
         );
-        text += &format!("store = {}\n", string(if here == Path::new(&mount.store) { "." } else { &mount.store }));
+        text += &format!("store = {}\n", string(store));
+        for (key, value) in [("prefix", &mount.prefix), ("ref", &mount.r#ref), ("branch", &mount.branch)] {
+            text.extend((!value.is_empty()).then(|| format!("{key} = {}\n", string(value))));
+        }
         text.extend((mount.at != mount.store).then(|| format!("at = {}\n", string(&mount.at))));
-        for (key, paths) in
-            [("read", fewest(read, |_| true)), ("write", write), ("review", review), ("scratch", scratch)]
-        {
+        for (key, paths) in [
+            ("read", read),
+            ("write", write),
+            ("review", review),
+            ("scratch", scratch),
+            ("ask", recorded(&|record| record["kind"] == "approval")),
+        ] {
             text += &list(key, paths.iter().map(naming), "");
         }
     }

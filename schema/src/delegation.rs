@@ -32,8 +32,13 @@ impl Delegation {
                 ("name", format!("the token has no mount {}; it has {}", mount.name, names.join(", ")))
             } else if manifest.mounts[..index].iter().any(|other| other.name == mount.name) {
                 ("name", format!("the mount {} is named twice", mount.name))
-            } else if mount.store != default_store() || !mount.at.is_empty() {
-                ("store", "a delegation keeps its token's folders; remove `store` and `at`".into())
+            } else if mount.store != default_store()
+                || [&mount.at, &mount.prefix, &mount.reference, &mount.branch].iter().any(|key| !key.is_empty())
+            {
+                (
+                    "store",
+                    "a delegation keeps its token's folders; remove `store`, `at`, `prefix`, `ref` and `branch`".into(),
+                )
             } else if is_call && !(mount.review.is_empty() && mount.scratch.is_empty()) {
                 let advice = "a call has no say in what is committed; use `write` for `review` and `scratch`";
                 (if mount.review.is_empty() { "scratch" } else { "review" }, advice.into())
@@ -99,7 +104,8 @@ impl Manifest {
     /// Its rules for the mount of this name. A mount that it does not name gets no rights.
     pub fn rules_for(&self, mount: &Mount) -> Mount {
         let own = self.mounts.iter().find(|own| own.name == mount.name).cloned().unwrap_or_default();
-        Mount { name: mount.name.clone(), store: mount.store.clone(), at: mount.at.clone(), within: Vec::new(), ..own }
+        let Mount { name, store, remote, prefix, reference, branch, at, .. } = mount.clone();
+        Mount { name, store, remote, prefix, reference, branch, at, within: Vec::new(), ..own }
     }
 
     /// The manifest of a sub-agent with these rules. Call [`Manifest::bound_by`] before using it.

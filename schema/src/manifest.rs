@@ -58,10 +58,23 @@ pub struct Mount {
     /// Needed on every mount but the first, whose default is "workspace".
     #[serde(default, skip_serializing_if = "String::is_empty")]
     pub name: String,
-    /// A folder, relative to where the command runs.
+    /// A folder, relative to where the command runs; a store in the broker's config; or "ephemeral".
     #[serde(default = "default_store")]
     pub store: String,
-    /// Where the sandbox shows it. The default is the folder's own path.
+    /// The name of a store that is no folder, once the broker has put its URL in `store`.
+    #[serde(default, skip_serializing_if = "String::is_empty")]
+    #[schemars(skip)]
+    pub remote: String,
+    /// Only this folder of a bucket.
+    #[serde(default, skip_serializing_if = "String::is_empty")]
+    pub prefix: String,
+    /// The branch, tag or commit of a repository to start from. The default is `branch`, else HEAD.
+    #[serde(default, rename = "ref", skip_serializing_if = "String::is_empty")]
+    pub reference: String,
+    /// The one branch of a repository that commits may go to.
+    #[serde(default, skip_serializing_if = "String::is_empty")]
+    pub branch: String,
+    /// Where the sandbox shows it. The default is a folder's own path, else /workspace or /mnt/NAME.
     #[serde(default, skip_serializing_if = "String::is_empty")]
     pub at: String,
     /// Visible.

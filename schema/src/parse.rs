@@ -17,12 +17,7 @@ const MAX_MOUNTS: usize = 32;
 const MAX_RULES: usize = 10_000;
 
 /// Keys of the manifest format whose rules this version cannot enforce, each with what to do.
-const UNENFORCED: [(&str, &str); 4] = [
-    ("network", "remove it; a sandbox has no network"),
-    ("prefix", "name the subfolder in `store`"),
-    ("ref", "check the ref out, and name that folder in `store`"),
-    ("branch", "check the branch out, and name that folder in `store`"),
-];
+const UNENFORCED: [(&str, &str); 1] = [("network", "remove it; a sandbox has no network")];
 
 /// A manifest's text, and the file name that errors show.
 #[derive(Clone, Copy)]
@@ -142,8 +137,9 @@ fn check_mount(mount: &Mount, earlier: &[Mount]) -> Result<(), (&'static str, St
     if mount.store.is_empty() {
         return Err(("store", "`store` is empty; write \".\" for the current folder".into()));
     }
-    if !mount.within.is_empty() {
-        return Err(("within", "`within` is the broker's to set; remove it".into()));
+    if !mount.within.is_empty() || !mount.remote.is_empty() {
+        let key = if mount.remote.is_empty() { "within" } else { "remote" };
+        return Err((key, format!("`{key}` is the broker's to set; remove it")));
     }
     let lists = mount.lists();
     if lists.iter().map(|(_, patterns)| patterns.len()).sum::<usize>() + mount.pin.len() > MAX_RULES {
@@ -171,7 +167,7 @@ fn explain(message: &str) -> String {
         if ["agent", "workflow", "intent", "expires", "lease", "toolchains"].contains(&key) {
             return format!("`{key}` belongs at the top of the file, above the first [[mount]]");
         }
-        let known: Vec<&str> = quoted.filter(|key| *key != "within").collect();
+        let known: Vec<&str> = quoted.filter(|key| !["within", "remote"].contains(key)).collect();
         let likeness = |other: &str| strsim::normalized_damerau_levenshtein(&key.to_lowercase(), other);
         return match known.iter().max_by(|a, b| likeness(a).total_cmp(&likeness(b))) {
             Some(nearest) if likeness(nearest) >= 0.5 => format!("unknown key `{key}`; did you mean `{nearest}`?"),
@@ -221,7 +217,7 @@ mod tests {
             ("'**'", "'src\\gen'", "separate folders with `/`"),
             ("'**'", "'a['", "not a valid glob"),
             ("'**'", "'!a'", "m.toml:5:8: `read` has only exceptions"),
-            ("read =", "prefix =", "m.toml:5:1: this version cannot enforce `prefix`"),
+            ("[quota]", "[network]", "m.toml:6:2: this version cannot enforce `network`"),
             ("90m", "soon", "m.toml:2:11: \"soon\" is not a duration"),
             ("90m", "90M", "ambiguous"),
             ("2 GiB", "lots", "m.toml:7:9: invalid value"),

@@ -86,6 +86,14 @@ impl Policy {
 
     /// Whether showing this pattern to the task tells it of no name that it may not see.
     pub fn may_show(&self, pattern: &Pattern) -> bool {
+        // After a wildcard, a name could be that of any hidden file.
+        let is_nameless = |segment: &str| {
+            segment.trim_start_matches('*').is_empty()
+                || segment.strip_prefix("*.").is_some_and(|ending| ending.chars().all(char::is_alphanumeric))
+        };
+        if self.restricts_reading() && !pattern.segments().skip(pattern.fixed_names().count()).all(is_nameless) {
+            return false;
+        }
         let text = pattern.segments().collect::<Vec<_>>().join("/").replace('\\', "");
         RelPath::new(text.as_bytes()).map(|path| self.place(&path)).is_ok_and(|place| {
             place.decide(Operation::Read { folder: true }).is_ok() && place.secrecy(false) == Secrecy::Public

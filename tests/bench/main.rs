@@ -1,15 +1,21 @@
 //! Runs the same work on leasefs, the plain disk, kernel overlayfs and fuse-overlayfs, interleaved,
 //! and checks that all four give the same results. Then it times leasefs's own commands.
 //!
-//! Arguments: the source tree to work on, and the number of rounds.
+//! Arguments: the source tree to work on, or `bucket`, and the number of rounds.
 
+mod bucket;
 mod control;
+mod figures;
+#[allow(dead_code, reason = "the tests use the rest")]
+#[path = "../e2e/servers.rs"]
+mod servers;
 #[allow(dead_code, reason = "the tests use the rest")]
 #[path = "../e2e/world.rs"]
 mod world;
 
 use std::time::Instant;
 
+use figures::{Times, geometric_mean};
 use rustix::process::Signal;
 use world::{World, eventually, is_mounted, quoted};
 
@@ -114,21 +120,20 @@ fn round(world: &World, contender: Contender) -> Vec<(f64, String)> {
     results
 }
 
-fn geometric_mean(ratios: &[f64]) -> f64 {
-    (ratios.iter().map(|ratio| ratio.ln()).sum::<f64>() / ratios.len() as f64).exp()
-}
-
 fn main() {
     let mut args = std::env::args().skip(1).filter(|arg| arg != "--bench");
     let tree = args.next().unwrap_or(DEFAULT_TREE.into());
     let rounds: usize = args.next().map_or(5, |rounds| rounds.parse().expect("a number of rounds"));
+    if tree == "bucket" {
+        return bucket::report(rounds);
+    }
     let world = prepare(&tree);
     println!(
         "{tree}: {} files, {rounds} rounds; median ms (least-most)\n",
         world.sh("git ls-files | wc -l").ok().trim()
     );
 
-    let mut times = vec![vec![Vec::new(); CONTENDERS.len()]; ROWS.len()];
+    let mut times = vec![vec![Times::default(); CONTENDERS.len()]; ROWS.len()];
     let mut expected = None;
     for number in 0..rounds {
         for column in (0..CONTENDERS.len()).map(|column| (column + number) % CONTENDERS.len()) {
@@ -139,7 +144,7 @@ fn main() {
                 "{} gave other results",
                 CONTENDERS[column].1
             );
-            times.iter_mut().zip(milliseconds).for_each(|(row, time)| row[column].push(time));
+            times.iter_mut().zip(milliseconds).for_each(|(row, time)| row[column].add(time));
         }
     }
 
@@ -148,12 +153,9 @@ fn main() {
         CONTENDERS.map(|(_, name)| name).join(" | ")
     );
     let mut speedups = vec![Vec::new(); CONTENDERS.len()];
-    for (row, times) in ROWS.iter().zip(&mut times).filter(|(row, _)| !row.name.is_empty()) {
-        times.iter_mut().for_each(|column| column.sort_by(f64::total_cmp));
-        let median = |column: usize| times[column][rounds / 2];
-        let speedup = |column| median(Contender::FuseOverlayfs as usize) / median(column);
-        let cell = |column| format!("{:.0} ({:.0}-{:.0})", median(column), times[column][0], times[column][rounds - 1]);
-        let cells: Vec<_> = (0..CONTENDERS.len()).map(cell).collect();
+    for (row, times) in ROWS.iter().zip(&times).filter(|(row, _)| !row.name.is_empty()) {
+        let speedup = |column: usize| times[Contender::FuseOverlayfs as usize].median() / times[column].median();
+        let cells: Vec<_> = times.iter().map(Times::to_string).collect();
         println!("| {} | {} | {:.1}× |", row.name, cells.join(" | "), speedup(Contender::Leasefs as usize));
         speedups.iter_mut().enumerate().for_each(|(column, ratios)| ratios.push(speedup(column)));
     }

@@ -8,17 +8,18 @@ use tonic_types::StatusExt;
 use crate::world::{World, quoted, repository, tool};
 
 /// Calls and requests that only a person may make. `Stop` must come last.
-const PERSON_ONLY: [(&str, &str); 6] = [
+const PERSON_ONLY: [(&str, &str); 7] = [
     ("Commit", r#"{"approve": true}"#),
     ("Answer", "{}"),
     ("Thaw", "{}"),
     ("Undo", "{}"),
+    ("AddStore", "{}"),
     ("TrustKey", "{}"),
     ("Stop", "{}"),
 ];
 const OPEN_TO_ORCHESTRATORS: &str = "Amend CheckpointAudit Commit Delegate Diff Discard Freeze GetChanges GetTask Grant \
     ListAsks ListKeys ListTasks ReadAudit Renew RetireKey Revoke VerifyAudit \
-    CheckManifest DeleteSnapshot Explain Fork Inspect ListSnapshots Resolve Rollback TakeSnapshot";
+    CheckManifest DeleteSnapshot Explain Fork Inspect ListSnapshots Resolve Rollback TakeSnapshot ListStores TestStore";
 
 /// A broker that also listens on TCP, and `grpcurl`'s arguments for reaching that with a client's name.
 fn with_tcp() -> (World, impl Fn(&str) -> String) {

@@ -2,7 +2,7 @@
 
 use crate::world::World;
 
-const RULES: &str = "read = ['**', '!plans']; write = ['src', '!src/gen', 'vault']; scratch = ['target']; review = ['Cargo.toml']; ask = ['data']; hide = ['*.db', 'vault']";
+const RULES: &str = "read = ['**', '!plans']; write = ['src', '!src/gen', 'vault', '!**/vault', '!{x.db,y}']; scratch = ['target']; review = ['Cargo.toml']; ask = ['data']; hide = ['*.db', 'vault']";
 
 fn project() -> World {
     let world = World::with_repository(
@@ -121,4 +121,13 @@ fn manifests_as_people_type_them_read_like_the_clean_one() {
         .exits(0)
         .says("did you mean \"src\"?")
         .says("\"tests\" in `write` names nothing");
+}
+
+#[test]
+fn a_proposal_names_no_folder_that_holds_more() {
+    let world = World::with_repository("mkdir src; echo 1 | tee src/{{1..9},hidden,taken}");
+    world.grant("write = ['**']; hide = ['hidden']");
+    world.inside("cat src/*; echo 2 >src/taken").ok();
+    world.sh("leasefs withdraw t src/taken; leasefs propose >$WORLD/least.toml").ok();
+    world.run("--manifest $WORLD/least.toml", "ls src | xargs | is '1 2 3 4 5 6 7 8 9'").ok();
 }

@@ -68,6 +68,9 @@ fn single_changes_are_discarded_and_can_be_had_back() {
     );
     world.sh("leasefs rollback t before-discard-1").ok();
     assert_eq!(world.changes(), "M a, D d/b, D d/c, A e/f/g, A new");
+    shell.ask("mv a moved");
+    world.sh("leasefs discard t moved").ok();
+    assert_eq!(shell.ask("xargs <a"), "1 2 3");
 }
 
 #[test]

@@ -87,7 +87,7 @@ fn review_shows_a_tree_and_commits_approves_and_discards_what_is_picked() {
 
 #[test]
 fn review_commits_only_the_digest_that_it_shows() {
-    for keys in ["a", "j Space c"] {
+    for keys in ["a", "j Space c", "d"] {
         let world = reviewed();
         let screen = Screen::open(&world, (80, 24), "leasefs review t");
         screen.shows("+2");
@@ -192,4 +192,11 @@ fn the_small_comforts_work() {
     world.sh("cd /; leasefs show").exits(1).says("this folder has no task");
     world.sh("export LEASEFS_HOME=/proc/none; leasefs man man; grep -q rollback man/leasefs-rollback.1; leasefs help run | grep Examples
         . <(leasefs completions bash); COMP_WORDS=(leasefs roll); COMP_CWORD=1; _leasefs leasefs roll leasefs; echo $COMPREPLY | is rollback").ok();
+}
+
+#[test]
+fn review_picks_a_folder_with_the_file_that_it_replaces() {
+    let world = World::with_repository("touch a");
+    world.inside("rm a; mkdir a; touch a/x a/y z").ok();
+    Screen::open(&world, (80, 24), "leasefs review").shows("q quit").press("Space c").shows("the 3 changes picked");
 }

@@ -139,3 +139,27 @@ fn clean_deletes_only_what_is_finished() {
         .says("kept t: it is running");
     world.sh("leasefs ls | awk 'NR > 1 { print $1 }' | xargs | is 'pending git unused saved t'").ok();
 }
+
+#[test]
+fn no_step_back_hides_an_edit_of_the_hosts() {
+    let world = project();
+    let mut shell = world.shell();
+    world.sh("leasefs snapshot t start").ok();
+    shell.ask("read=$(cat a)");
+    world.sh("echo host >>a; leasefs rollback t start").ok();
+    shell.ask("echo \"${read/1/task}\" >a");
+    world
+        .sh("fails conflict leasefs commit t; leasefs merge t; leasefs commit t; leasefs rollback t before-merge-3
+        leasefs undo t; fails conflict leasefs commit t")
+        .ok();
+}
+
+#[test]
+fn undone_work_is_kept_whole_and_can_be_merged_and_withdrawn() {
+    let world = project();
+    world.run("--name t --commit", "sed -i s/1/task/ a; mv b moved; echo 1 >new").ok();
+    world.inside("rm new").ok();
+    world.sh("leasefs undo t; sed -i s/3/host/ a; leasefs merge t; leasefs withdraw t b").ok();
+    world.inside("xargs <a | is 'task 2 host'; test ! -e moved").ok();
+    world.sh("leasefs rollback t before-commit-1; leasefs commit t new; is 1 <new").ok();
+}

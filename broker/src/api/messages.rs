@@ -61,6 +61,10 @@ pub fn task(task: &Task) -> v1::Task {
         store: mount.store.clone(),
         at: mount.at.clone(),
         implicit: mount.is_implicit(),
+        remote: mount.remote.clone(),
+        prefix: mount.prefix.clone(),
+        r#ref: mount.reference.clone(),
+        branch: mount.branch.clone(),
     });
     let ([[files, bytes], [total_files, total_bytes]], mounted) = (task.progress.read(), task.is_mounted());
     v1::Task {
@@ -148,6 +152,7 @@ fn change(mount: &MountChanges, change: &Change, with_lines: bool) -> io::Result
         mount: mount.label.clone(),
         path: change.path.as_bytes().into(),
         kind: kind.into(),
+        landed: change.has_landed,
         renamed_from: change.renamed_from.as_ref().map_or(Vec::new(), |from| from.as_bytes().into()),
         old_mode: change.old.as_ref().map_or(0, |old| old.mode),
         new_mode: change.new.as_ref().map_or(0, |new| new.mode),

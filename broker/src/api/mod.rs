@@ -7,6 +7,7 @@ mod changes;
 mod keys;
 mod messages;
 mod snapshots;
+mod stores;
 mod streams;
 mod tasks;
 
@@ -63,6 +64,9 @@ service! {
     fn trust_key(TrustKeyRequest) -> TrustKeyResponse = keys::trust;
     fn retire_key(RetireKeyRequest) -> RetireKeyResponse = keys::retire;
     fn list_keys(ListKeysRequest) -> ListKeysResponse = keys::list;
+    fn add_store(AddStoreRequest) -> AddStoreResponse = stores::add;
+    fn list_stores(ListStoresRequest) -> ListStoresResponse = stores::list;
+    fn test_store(TestStoreRequest) -> TestStoreResponse = stores::test;
     fn verify_audit(VerifyAuditRequest) -> VerifyAuditResponse = audit::verify;
     fn checkpoint_audit(CheckpointAuditRequest) -> CheckpointAuditResponse = audit::checkpoint;
     fn stop(StopRequest) -> StopResponse = call::stop;

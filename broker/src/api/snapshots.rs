@@ -13,7 +13,7 @@ fn message(snapshot: Snapshot) -> v1::Snapshot {
 
 pub fn take(call: &Call, request: SnapshotRequest) -> Result<v1::Snapshot> {
     call.with_work(&task_name(&request.task)?, |work| match request.name.as_str() {
-        "" => snapshots::take_before_run(work),
+        "" => snapshots::take_expendable(work, "run"),
         name => snapshots::take(work, &task_name(name)?),
     })
     .map(message)

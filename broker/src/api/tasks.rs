@@ -10,7 +10,8 @@ use super::call::Call;
 use super::messages;
 use crate::broker::{Granted, task_name};
 use crate::error::{Error, Result};
-use crate::gate;
+use crate::gate::{self, Selection};
+use crate::task::Work;
 use crate::time::now_ms;
 
 pub fn grant(call: &Call, request: GrantRequest) -> Result<v1::GrantResponse> {
@@ -86,10 +87,13 @@ pub fn get(call: &Call, request: v1::GetTaskRequest) -> Result<v1::GetTaskRespon
 
 pub fn discard(call: &Call, request: v1::DiscardRequest) -> Result<v1::DiscardResponse> {
     let name = task_name(&request.task)?;
-    if request.dry_run {
-        let checked =
-            call.with_work(&name, |work| if request.only_if_finished { call.check_is_finished(work) } else { Ok(()) });
-        return checked.map(|()| v1::DiscardResponse::default());
-    }
-    Ok(v1::DiscardResponse { unlanded: call.discard(&name, request.only_if_finished)? })
+    let may_go = |work: &mut Work| {
+        if let Some(digest) = messages::given(&request.digest) {
+            gate::review(work, &Selection { within: Some(digest.into()), ..Selection::default() })?;
+        }
+        if request.only_if_finished { call.check_is_finished(work) } else { Ok(()) }
+    };
+    let unlanded =
+        if request.dry_run { call.with_work(&name, may_go).map(|()| Vec::new()) } else { call.discard(&name, may_go) };
+    Ok(v1::DiscardResponse { unlanded: unlanded? })
 }

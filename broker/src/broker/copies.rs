@@ -24,7 +24,7 @@ impl Broker {
         let author = |_: Option<&Grant>| Ok(Authored { sibling: Some(source.grant()), ..continued(&source.grant()) });
         let fill = |grant: &Grant| {
             self.with_work(from, |work| {
-                // A fork could be committed without the approval that this work needs.
+                // No fresh grant lifts these, so a fork must not either.
                 if let Err(Ended::Revoked | Ended::Frozen) = source.lease.check() {
                     return Err(Error::Denied(source.lease.explain()));
                 }
@@ -32,7 +32,7 @@ impl Broker {
                 snapshots::fork(work, snapshot, self.state.task(&grant.row.id))
             })
         };
-        let resolver = Resolver { request: &GrantRequest::default(), state: &self.state };
+        let resolver = Resolver { request: &GrantRequest::default(), state: &self.state, stores: &self.stores };
         let taken = || Error::Precondition(format!("task {name} exists\nGive the fork a new name."));
         self.create(name, None, &resolver, &author, &fill)?.ok_or_else(taken)
     }
@@ -42,7 +42,7 @@ impl Broker {
         if from.is_empty() {
             return Ok(());
         }
-        let heir = Task::new(&self.state, &self.audit, grant.clone(), None);
+        let heir = Task::new(&self.state, &self.stores, &self.audit, grant.clone(), None);
         let mut heir = heir.work()?;
         self.with_work(&task_name(from)?, |giver| {
             let (givers, heirs) = (giver.mounts(), heir.mounts());

@@ -35,7 +35,7 @@ type Author<'a> = &'a dyn Fn(Option<&Grant>) -> Result<Authored>;
 
 impl Broker {
     pub fn grant(&self, request: &GrantRequest) -> Result<Granted> {
-        let resolver = Resolver { request, state: &self.state };
+        let resolver = Resolver { request, state: &self.state, stores: &self.stores };
         let author = |earlier: Option<&Grant>| resolver.authored(earlier);
         if !request.task.is_empty() {
             return self.issue(&task_name(&request.task)?, None, &resolver, &author);

@@ -10,6 +10,7 @@ mod slips;
 mod tokens;
 
 use std::collections::{HashMap, HashSet};
+use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::time::{Duration, Instant};
@@ -32,6 +33,7 @@ use crate::lease::Ended;
 use crate::quota::Usage;
 use crate::snapshots::{self, Snapshot};
 use crate::state::StateFolder;
+use crate::store::named::Stores;
 use crate::task::{Grant, Task, Work};
 
 /// A task that nobody has used for this long gives its memory back.
@@ -44,6 +46,7 @@ pub struct Broker {
     pub gate: Gate,
     pub audit: Arc<Audit>,
     pub config: Config,
+    pub stores: Arc<Stores>,
     /// Set once the broker has been told to stop.
     pub is_stopping: AtomicBool,
     refused_tokens: AtomicU64,
@@ -86,6 +89,7 @@ impl Broker {
         let key = state.signing_key()?;
         let broker = Self {
             audit: Audit::open(&state.audit(), key.clone()).doing(|| "open the audit record".into())?.into(),
+            stores: Stores::new(&state, config.cache_bytes.0).into(),
             is_stopping: false.into(),
             refused_tokens: 0.into(),
             gate: Gate::new(key, database, Check { command: config.check.clone(), timeout: config.check_timeout.0 }),
@@ -96,24 +100,29 @@ impl Broker {
             saving_terms: Mutex::default(),
             activity: Mutex::new((0, Instant::now())),
         };
-        for name in broker.gate.database.task_names((0, ""), u32::MAX)? {
-            if let Some(row) = broker.gate.database.task(&name)?
-                && Gate::has_interrupted_commit(&broker.state.task(&row.id))
-                && let Err(error) = broker.with_work(&row.name, |_| Ok(()))
-            {
-                tracing::error!(task = %row.name, %error, "an interrupted commit is still unfinished");
-            }
-        }
+        broker.finish_commits(Gate::has_interrupted_commit)?;
         broker.prune_histories();
         broker.keep_house();
         Ok(broker)
+    }
+
+    /// Recovers the tasks whose folders `select` picks.
+    pub fn finish_commits(&self, select: fn(&Path) -> bool) -> Result<()> {
+        for name in self.gate.database.task_names((0, ""), u32::MAX)? {
+            if self.gate.database.task(&name)?.is_some_and(|row| select(&self.state.task(&row.id)))
+                && let Err(error) = self.with_work(&name, |_| Ok(()))
+            {
+                tracing::error!(task = %name, %error, "an interrupted commit is still unfinished");
+            }
+        }
+        Ok(())
     }
 
     /// What a grant would refuse the manifest for, or else what looks like a slip in it.
     pub fn check_manifest(&self, request: &GrantRequest) -> Result<Vec<String>> {
         let file = request.manifest.as_ref().ok_or_else(|| Error::Invalid("the request has no manifest".into()))?;
         let file = ManifestFile { name: &file.name, text: &file.text };
-        let manifest = Resolver { request, state: &self.state }.parse(file)?;
+        let manifest = Resolver { request, state: &self.state, stores: &self.stores }.parse(file)?;
         Ok(slips::warnings(file, &manifest))
     }
 
@@ -144,7 +153,7 @@ impl Broker {
         let claims = verified.doing(|| format!("trust the stored grant of task {name}"))?.claims;
         let mut grant = Grant { spent: database.spent(&row.id)?, row, claims };
         parent.iter().for_each(|parent| grant.bind_to(parent));
-        let task = Arc::new(Task::new(&self.state, &self.audit, grant, parent));
+        let task = Arc::new(Task::new(&self.state, &self.stores, &self.audit, grant, parent));
         loaded.insert(name.clone(), (task.clone(), Instant::now()));
         Ok(task)
     }
@@ -188,17 +197,15 @@ impl Broker {
     }
 
     /// Returns the commits and stashes that went with the task.
-    pub fn discard(&self, name: &TaskName, only_if_finished: bool) -> Result<Vec<String>> {
+    pub fn discard(&self, name: &TaskName, may_go: impl FnOnce(&mut Work) -> Result<()>) -> Result<Vec<String>> {
         let task = self.task(name)?;
         let _family = task.family.lock();
-        let delegates = self.delegates(&task)?;
-        if !delegates.is_empty() && !only_if_finished {
-            self.revoke(&delegates);
-        }
         self.with_work(name, |work| {
             let task = work.task;
-            if only_if_finished {
-                self.check_is_finished(work)?;
+            may_go(work)?;
+            let delegates = self.delegates(task)?;
+            if !delegates.is_empty() {
+                self.revoke(&delegates);
             }
             Task::end_sessions(&[task], |_| format!("task {name} was discarded"));
             // A task whose store is gone can still be discarded.
@@ -235,7 +242,7 @@ impl Broker {
         } else if !has_ended && !grant.row.default_manifest && self.gate.database.receipts(&task.id)?.is_empty() {
             "its token may still be used"
         } else if !snapshots::list(work)?.iter().all(Snapshot::is_expendable) {
-            "it has snapshots"
+            "it has snapshots, which may hold work; `leasefs discard` deletes it anyway"
         } else if gate::review(work, &Default::default())?.has_work() {
             "it has uncommitted work"
         } else {

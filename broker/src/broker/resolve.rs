@@ -9,13 +9,14 @@ use std::sync::Arc;
 use leasefs_proto::v1::{GrantRequest, Toolchain};
 use leasefs_schema::manifest::{HOME, WORKSPACE};
 use leasefs_schema::pattern::Pattern;
-use leasefs_schema::{Manifest, ManifestFile, Mount};
+use leasefs_schema::{Manifest, ManifestFile, Mount, TaskName};
 
 use super::slips;
 use crate::disk::create_private_folder;
 use crate::error::{Doing, Error, Result};
 use crate::git::work_tree_of;
 use crate::state::StateFolder;
+use crate::store::named::{EPHEMERAL, Stores};
 use crate::task::Grant;
 
 /// The private home's path when the user has none that will do.
@@ -26,6 +27,7 @@ const RESERVED: [&str; 3] = ["/proc", "/sys", "/dev/pts"];
 pub struct Resolver<'a> {
     pub request: &'a GrantRequest,
     pub state: &'a StateFolder,
+    pub stores: &'a Stores,
 }
 
 /// A manifest as its author meant it.
@@ -43,7 +45,12 @@ impl Resolver<'_> {
         let file = match (&self.request.manifest, earlier) {
             (Some(file), _) => file,
             (None, None) => {
-                return Ok(Authored { manifest: self.default_manifest()?, is_default: true, file: None, sibling: None });
+                return Ok(Authored {
+                    manifest: self.default_manifest()?,
+                    is_default: true,
+                    file: None,
+                    sibling: None,
+                });
             }
             (None, Some(earlier)) => return Ok(continued(earlier)),
         };
@@ -97,13 +104,12 @@ impl Resolver<'_> {
         let mut manifest = file.parse()?;
         let mut taken = Vec::new();
         for (index, mount) in manifest.mounts.iter_mut().enumerate() {
-            let store = self.expand(&mount.store);
-            let store = if store.is_absolute() { store } else { self.directory()?.join(store) };
-            mount.store = self.check_store(&store).map_err(|problem| file.mount_error(index, "store", problem))?;
-            let at = if mount.at.is_empty() {
-                PathBuf::from(&mount.store)
-            } else {
-                self.expand(&mount.at).components().collect()
+            self.find_store(mount)?.map_err(|(key, problem)| file.mount_error(index, key, problem))?;
+            let at = match (mount.at.is_empty(), mount.remote.is_empty()) {
+                (false, _) => self.expand(&mount.at).components().collect(),
+                (true, true) => PathBuf::from(&mount.store),
+                (true, false) if index == 0 => "/workspace".into(),
+                (true, false) => Path::new("/mnt").join(&mount.name),
             };
             let clash = || format!("another mount is at {}; give this one another `at`", at.display());
             let checked = check_mount_point(&at).and_then(|()| if taken.contains(&at) { Err(clash()) } else { Ok(()) });
@@ -116,6 +122,7 @@ impl Resolver<'_> {
             let around = manifest
                 .mounts
                 .iter()
+                .filter(|outer| Path::new(&outer.at) != at)
                 .filter_map(|outer| Some(Path::new(&outer.store).join(at.strip_prefix(&outer.at).ok()?)));
             if let Some(missing) = around.into_iter().find(|folder| !folder.is_dir()) {
                 let problem = format!(
@@ -127,6 +134,56 @@ impl Resolver<'_> {
         }
         slips::check_accents(file, &manifest)?;
         Ok(manifest)
+    }
+
+    /// Puts the store's real path or URL in `store`. The inner error is a key, and its problem.
+    fn find_store(&self, mount: &mut Mount) -> Result<Result<(), (&'static str, String)>> {
+        let (name, folder) = (mount.store.clone(), self.expand(&mount.store));
+        let is_name = name.parse::<TaskName>().is_ok();
+        let settings = is_name
+            .then(|| self.stores.settings(&name))
+            .transpose()
+            .doing(|| "read the broker's config".into())?
+            .flatten();
+        let url = match Stores::locate(settings.as_ref(), mount) {
+            Err((key, _))
+                if is_name
+                    && settings.is_none()
+                    && name != EPHEMERAL
+                    && self.directory().is_ok_and(|here| !here.join(&name).exists()) =>
+            {
+                return Ok(Err((
+                    "store",
+                    format!(
+                        "`{key}` needs a store, and the broker's config has no {name}; `leasefs store ls` lists them"
+                    ),
+                )));
+            }
+            Err(problem) => return Ok(Err(problem)),
+            Ok(url) => url,
+        };
+        if settings.is_none() && name != EPHEMERAL {
+            let folder = if folder.is_absolute() { folder } else { self.directory()?.join(folder) };
+            let hint = |problem| {
+                if is_name { format!("{problem}; nor has the broker's config a store {name}") } else { problem }
+            };
+            let found = if name.contains("://") {
+                Err("a manifest names a store, not its URL; see `leasefs store add`".into())
+            } else {
+                self.check_store(&folder)
+            };
+            return Ok(found.map(|path| mount.store = path).map_err(|problem| ("store", hint(problem))));
+        }
+        if self.directory().is_ok_and(|here| here.join(&name).is_dir()) {
+            return Ok(Err((
+                "store",
+                format!(
+                    "{name} is both a store and a folder here; write \"./{name}\" for the folder, or run from elsewhere"
+                ),
+            )));
+        }
+        (mount.store, mount.remote) = (url, name);
+        Ok(Ok(()))
     }
 
     fn expand(&self, path: &str) -> PathBuf {

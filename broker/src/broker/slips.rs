@@ -33,12 +33,13 @@ impl Miss<'_> {
 }
 
 fn misses(manifest: &Manifest, select: fn(&Pattern) -> bool) -> impl Iterator<Item = Miss<'_>> {
-    let patterns = manifest.mounts.iter().enumerate().flat_map(|(index, mount)| {
-        mount
-            .lists()
-            .into_iter()
-            .flat_map(move |(list, patterns)| patterns.iter().map(move |pattern| (index, mount, list, pattern)))
-    });
+    let patterns =
+        manifest.mounts.iter().enumerate().filter(|(_, mount)| mount.remote.is_empty()).flat_map(|(index, mount)| {
+            mount
+                .lists()
+                .into_iter()
+                .flat_map(move |(list, patterns)| patterns.iter().map(move |pattern| (index, mount, list, pattern)))
+        });
     patterns.filter(move |(.., pattern)| select(pattern)).filter_map(|(index, mount, list, pattern)| {
         let mut folder = Path::new(&mount.store).to_owned();
         for name in pattern.fixed_names() {

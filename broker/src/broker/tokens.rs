@@ -107,7 +107,7 @@ impl Broker {
             from_task: String::new(),
             ..host.clone()
         };
-        let resolver = Resolver { request: &request, state: &self.state };
+        let resolver = Resolver { request: &request, state: &self.state, stores: &self.stores };
         let (issued_ms, expires_ms) = (claims.issued_ms, claims.expires_ms);
         let offer =
             Offer { grant: claims.grant.clone(), issued_ms, expires_ms, issuer: Some(issuer.into()), parent: None };
@@ -144,7 +144,7 @@ impl Broker {
         let file = delegation.manifest.clone().map(|text| (DELEGATED_RULES.to_owned(), text));
         let (issued_ms, expires_ms) = (delegation.issued_ms, delegation.expires_ms);
         let offer = Offer { grant: id.into(), issued_ms, expires_ms, issuer: None, parent: Some(parent.clone()) };
-        let resolver = Resolver { request: &GrantRequest::default(), state: &self.state };
+        let resolver = Resolver { request: &GrantRequest::default(), state: &self.state, stores: &self.stores };
         let author = |earlier: Option<&Grant>| {
             // What was withdrawn from the sub-agent is not its parent's to give back.
             let mut manifest = manifest.clone();

@@ -19,6 +19,7 @@ use crate::asks::{Answer, Ask, Asks};
 use crate::error::{FsError, FsResult};
 use crate::metrics::METRICS;
 use crate::quota::Meter;
+use crate::store::remote;
 use crate::workspace::{Stale, Workspace};
 
 /// How many of one mount's requests may be on threads of their own. More are served in turn.
@@ -195,6 +196,8 @@ impl Dispatcher {
         operation: impl FnOnce(&mut Workspace, &mut R) -> FsResult<T>,
         answer: impl FnOnce(R, T),
     ) -> Option<R> {
+        // A request that waits for a server would hold up the emptying of the caches.
+        remote::give_up_when(&self.session, Session::is_ending);
         self.wait_for_turn();
         // Asked under the lock, so that nothing is served after the keeper has listed what to drop.
         let mut workspace = self.workspace.lock();

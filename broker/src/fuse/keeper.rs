@@ -21,7 +21,7 @@ use super::adapter::{Adapter, os_name};
 use super::dispatch::{Asking, Dispatcher};
 use crate::lease::Outlook;
 use crate::overlay::Ino;
-use crate::store::watch::HostEvents;
+use crate::store::folder::watch::HostEvents;
 use crate::workspace::{Stale, Workspace};
 
 const HANDSHAKE_SECONDS: i64 = 10;

@@ -15,7 +15,7 @@ use rustix::event::{PollFd, PollFlags, Timespec};
 
 use crate::error::{FsError, FsResult};
 use crate::lease::Lease;
-use crate::store::watch::Inbox;
+use crate::store::folder::watch::Inbox;
 
 const DRAIN_TIME: Duration = Duration::from_secs(2);
 

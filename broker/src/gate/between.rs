@@ -33,7 +33,7 @@ fn between((earlier, later): (&MountChanges, &MountChanges)) -> MountChanges {
         let (before, after) = (earlier.change(path), later.change(path));
         let side = |own: Option<&Change>, other: Option<&Change>| match own {
             Some(own) => own.new.clone(),
-            None => other?.on_host.map(|entry| side_on_host(&later.store, path, entry)),
+            None => other?.on_host.map(|entry| side_on_host(&*later.store, path, entry)),
         };
         let (old, new) = (side(before, after).map(&in_snapshot), side(after, before));
         let identity = |side: &Option<Side>| side.as_ref().map(|side| (side.mode, side.hash));

@@ -9,7 +9,8 @@ use leasefs_schema::{Hold, Operation, RelPath};
 
 use crate::database::Committed;
 use crate::overlay::{Content, Hash, Reader};
-use crate::store::{Entry, Folder, Kind, is_executable};
+use crate::progress::Progress;
+use crate::store::{Entry, Kind, SharedStore, is_executable};
 
 pub const FOLDER_MODE: u32 = 0o040000;
 pub const SYMLINK_MODE: u32 = 0o120000;
@@ -52,8 +53,16 @@ impl Side {
         self.mode == FOLDER_MODE
     }
 
+    pub fn kind(&self) -> Kind {
+        match self.mode {
+            FOLDER_MODE => Kind::Folder,
+            SYMLINK_MODE => Kind::Symlink,
+            _ => Kind::File,
+        }
+    }
+
     pub fn is_file(&self) -> bool {
-        !self.is_folder() && self.mode != SYMLINK_MODE
+        self.kind() == Kind::File
     }
 
     pub fn is_same_type(&self, other: &Self) -> bool {
@@ -73,6 +82,8 @@ pub enum Conflict {
     Blocked,
     #[error("the host's folder holds files that stay")]
     Occupied,
+    #[error("{0}")]
+    Unstorable(&'static str),
 }
 
 #[derive(Clone)]
@@ -88,6 +99,8 @@ pub struct Change {
     pub moved_mode: Option<u16>,
     /// A folder that comes or goes with the changes in it, and needs no line of its own.
     pub implied: bool,
+    /// It reached the store, in a commit that then stopped.
+    pub has_landed: bool,
     /// The deleted path that it comes from.
     pub renamed_from: Option<RelPath>,
 }
@@ -103,6 +116,7 @@ impl Change {
             on_host: None,
             moved_mode: None,
             implied: false,
+            has_landed: false,
             renamed_from: None,
         }
     }
@@ -129,6 +143,8 @@ pub enum LeftOutBecause {
     Hidden,
     #[error("not a file, folder or symlink")]
     Special,
+    #[error("git holds no empty folders")]
+    EmptyFolder,
 }
 
 #[derive(Debug, Clone, Copy, Default)]
@@ -149,7 +165,7 @@ pub struct MountChanges {
     /// Folders that the task removed, and that stay for what else is in them.
     pub staying: Vec<RelPath>,
     pub reader: Reader,
-    pub store: Arc<Folder>,
+    pub store: SharedStore,
 }
 
 #[derive(Default)]
@@ -166,7 +182,7 @@ pub struct ChangeSet {
 }
 
 impl MountChanges {
-    pub fn new(label: String, reader: Reader, store: Arc<Folder>) -> Self {
+    pub fn new(label: String, reader: Reader, store: SharedStore) -> Self {
         Self {
             label,
             changes: Vec::new(),
@@ -194,8 +210,8 @@ impl MountChanges {
                 sink.write_all(&self.store.read_link(path)?.ok_or_else(changed)?)
             }
             Bytes::Store => {
-                let (mut file, _) = self.store.open_file(path)?.ok_or_else(changed)?;
-                if io::copy(&mut file, sink)? == side.size { Ok(()) } else { Err(changed()) }
+                let (file, _) = self.store.open_file(path)?.ok_or_else(changed)?;
+                if file.stream(sink)? == side.size { Ok(()) } else { Err(changed()) }
             }
         }
     }
@@ -222,6 +238,12 @@ impl ChangeSet {
 
     pub fn is_empty(&self) -> bool {
         self.changes().next().is_none() && self.tip.is_none()
+    }
+
+    pub fn start_progress(&self, progress: &Progress) {
+        let sizes =
+            || self.changes().filter_map(|change| change.new.as_ref()).filter(|new| new.is_file()).map(|new| new.size);
+        progress.start(sizes().count() as u64, sizes().sum());
     }
 
     /// Whether the task holds more than scratch and ignored files.

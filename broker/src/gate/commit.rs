@@ -6,6 +6,7 @@ use std::path::Path;
 
 use ed25519_dalek::SigningKey;
 use leasefs_schema::Mount;
+use leasefs_schema::text::quote_path;
 use parking_lot::{Condvar, Mutex, MutexGuard};
 
 use super::change_set::{ChangeSet, Conflict};
@@ -13,14 +14,18 @@ use super::check::Submission;
 use super::review::Reviewed;
 use super::shown::Shown;
 use super::verdict::{CommitOptions, Evidence, Outcome, judge};
-use super::{Binary, Check, Selection, approval, branch, intent, receipt, task_git, undo_record, write_patch};
+use super::{Binary, Check, Selection, approval, branch, intent, receipt, task_git, undo_record, upload, write_patch};
 use crate::audit::{Entry, Kind};
 use crate::database::{Database, Receipt};
-use crate::error::{Doing, Result};
-use crate::store::plan::StepError;
+use crate::error::{Doing, Error, Result};
+use crate::snapshots;
+use crate::store::StepError;
+use crate::store::remote::Stopped;
 use crate::task::Work;
 use crate::time::now_ms;
 use crate::workspace::Workspace;
+
+const MAX_LISTED: usize = 20;
 
 pub struct Gate {
     pub key: SigningKey,
@@ -56,13 +61,18 @@ impl Gate {
         intent::is_pending(task_folder)
     }
 
+    pub fn has_interrupted_upload(task_folder: &Path) -> bool {
+        upload::is_pending(task_folder)
+    }
+
     /// Finishes or clears away a commit that a crash or an error interrupted.
     pub fn recover(&self, work: &mut Work) -> Result<()> {
-        if !intent::is_pending(&work.task.folder) {
+        if !intent::is_pending(&work.task.folder) && !upload::is_pending(&work.task.folder) {
             return Ok(());
         }
         let _turn = self.take_turn(&work.authored_mounts());
         if let Some(receipt) = intent::recover(work, &self.database)? {
+            upload::close(work)?;
             record_landing(work, &receipt);
             let reviewed = Reviewed::of(work)?;
             let mut workspaces = reviewed.lock();
@@ -71,7 +81,86 @@ impl Gate {
             settle(&mut workspaces, &changes, false)?;
             intent::close(work)?;
         }
+        if let Some(intent) = upload::Intent::load(work)? {
+            // A server that is down must not keep the task from being used.
+            if let Err(error) = self.finish_upload(work, &intent) {
+                tracing::warn!(task = %work.task.name, %error, "an interrupted commit was not finished; the rest stays in the task");
+                work.record(
+                    Entry::new(Kind::Refusal, "commit")
+                        .because("it was interrupted")
+                        .with_detail(&intent.receipt.digest),
+                )
+                .ok();
+            }
+            upload::close(work)?;
+        }
         Ok(())
+    }
+
+    fn finish_upload(&self, work: &mut Work, intent: &upload::Intent) -> Result<()> {
+        let reviewed = Reviewed::of(work)?;
+        let mut workspaces = reviewed.lock();
+        let mut changes = reviewed.freeze(&mut workspaces, &intent.selection(work))?;
+        if !intent.keep_own(&mut changes) {
+            return Err(Error::Precondition("others have changed its paths since".into()));
+        }
+        match self.land(work, &mut workspaces, &mut changes, intent.receipt.clone(), false)? {
+            Outcome::Conflict(reason) => Err(Error::Precondition(reason)),
+            _ => Ok(record_landing(work, &intent.receipt)),
+        }
+    }
+
+    /// Remote stores come first, since a commit to folders can still be called off whole.
+    fn land(
+        &self,
+        work: &Work,
+        workspaces: &mut [MutexGuard<Workspace>],
+        changes: &mut ChangeSet,
+        receipt: Receipt,
+        is_everything: bool,
+    ) -> Result<Outcome> {
+        changes.start_progress(&work.task.progress);
+        undo_record::save(work, &self.database, &receipt, changes)?;
+        if upload::is_needed(changes) {
+            workspaces
+                .iter()
+                .try_for_each(|workspace| workspace.overlay.begin_sync().run())
+                .doing(|| "sync the task".into())?;
+            upload::open(work, changes, &receipt)?;
+        }
+        let outcome = match upload::publish(work, changes, &receipt) {
+            Ok(()) => intent::carry_out(work, &self.database, &changes.mounts, &receipt)
+                .map(|landed| landed.map_err(Stopped::from)),
+            stopped => Ok(stopped),
+        };
+        upload::close(work)?;
+        let Err(Stopped { cause, unsure, .. }) = outcome? else {
+            changes.mounts.iter_mut().flat_map(|mount| &mut mount.changes).for_each(|change| change.has_landed = false);
+            settle(workspaces, changes, is_everything).and_then(|()| intent::close(work))?;
+            return Ok(Outcome::Committed(receipt));
+        };
+        let landed = upload::record_part(work, changes);
+        if let StepError::Changed(path) = &cause {
+            let raced = changes
+                .mounts
+                .iter_mut()
+                .flat_map(|mount| &mut mount.changes)
+                .filter(|change| change.path.starts_with(path));
+            raced.for_each(|change| (change.conflict, change.implied) = (Some(Conflict::Changed), false));
+            return Ok(Outcome::Conflict(cause.to_string()));
+        }
+        if landed.is_empty() && unsure.is_empty() {
+            return Err(cause).doing(|| "commit, so nothing was changed".into());
+        }
+        let landed =
+            landed.iter().map(|path| format!("\n  landed: {}", quote_path(path.as_os_str().as_encoded_bytes())));
+        let mut lines: Vec<_> =
+            unsure.iter().map(|path| format!("\n  may have landed: {path}")).chain(landed).collect();
+        if lines.len() > MAX_LISTED {
+            lines.splice(MAX_LISTED.., ["\n  and more; `leasefs diff` shows what is left".to_owned()]);
+        }
+        let report = format!("{cause}{}\nThe work is kept. Committing again sends what is missing.", lines.concat());
+        Err(std::io::Error::other(report)).doing(|| "finish the commit".into())
     }
 
     /// The first step of a commit. `submit` is its second, and [`Gate::commit`] its last.
@@ -107,7 +196,13 @@ impl Gate {
         options: &CommitOptions,
         evidence: Evidence,
     ) -> Result<(Outcome, ChangeSet)> {
-        let (outcome, changes) = self.try_commit(work, selection, options, evidence)?;
+        // After an undo it may be the only copy of what was committed. A commit does not depend on it.
+        let snapshot = (!selection.branch).then(|| snapshots::take_expendable(work, "commit").ok()).flatten();
+        let tried = self.try_commit(work, selection, options, evidence);
+        if let Some(snapshot) = snapshot.filter(|_| !matches!(tried, Ok((Outcome::Committed(_), _)))) {
+            snapshots::delete(work, &snapshot.name).ok();
+        }
+        let (outcome, changes) = tried?;
         match &outcome {
             Outcome::Committed(receipt) => {
                 record_landing(work, receipt);
@@ -158,31 +253,14 @@ impl Gate {
 
         let mut workspaces = reviewed.lock();
         let mut changes = reviewed.freeze(&mut workspaces, selection)?;
+        upload::check_destinations(&changes)?;
         let outcome = match judge(work, &self.key, &self.database, &changes, options, evidence)? {
-            Err(outcome) => outcome,
-            Ok(receipt) => match undo_record::save(work, &self.database, &receipt, &changes)
-                .and_then(|()| intent::carry_out(work, &self.database, &changes.mounts, &receipt))?
-            {
-                Ok(()) => Outcome::Committed(receipt),
-                Err(StepError::Changed(path)) => {
-                    let raced = changes
-                        .mounts
-                        .iter_mut()
-                        .flat_map(|mount| &mut mount.changes)
-                        .filter(|change| change.path.starts_with(&path));
-                    raced.for_each(|change| (change.conflict, change.implied) = (Some(Conflict::Changed), false));
-                    Outcome::Conflict(format!("{path} changed on the host during the commit"))
-                }
-                Err(error) => return Err(error).doing(|| "commit, so nothing was changed".into()),
-            },
-        };
-        match outcome {
-            Outcome::Committed(_) => {
-                settle(&mut workspaces, &changes, selection.paths.is_empty()).and_then(|()| intent::close(work))?
+            Err(Outcome::NothingToCommit) => {
+                settle(&mut workspaces, &changes, false).map(|()| Outcome::NothingToCommit)?
             }
-            Outcome::NothingToCommit => settle(&mut workspaces, &changes, false)?,
-            _ => {}
-        }
+            Err(outcome) => outcome,
+            Ok(receipt) => self.land(work, &mut workspaces, &mut changes, receipt, selection.paths.is_empty())?,
+        };
         drop(workspaces);
         // The commit stands even if a running mount is slow to catch up with it.
         work.flush().ok();
@@ -221,8 +299,9 @@ fn settle(workspaces: &mut [MutexGuard<Workspace>], changes: &ChangeSet, everyth
         let unchanged = mount.unchanged.iter().map(|(path, hash)| (path, *hash));
         let mut paths: Vec<_> = landed.chain(unchanged).chain(mount.staying.iter().map(|path| (path, None))).collect();
         paths.sort_unstable_by_key(|(path, _)| *path);
-        let settled = paths.into_iter().try_for_each(|(path, hash)| workspace.settle(path, hash));
-        settled
+        workspace
+            .move_to(&mount.store)
+            .and_then(|()| paths.into_iter().try_for_each(|(path, hash)| workspace.settle(path, hash)))
             .and_then(|()| if everything { workspace.forget_served() } else { Ok(()) })
             .doing(|| "update the task after its commit".into())?;
         workspace.trail.start_afresh();

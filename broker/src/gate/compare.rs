@@ -11,7 +11,7 @@ use leasefs_schema::RelPath;
 use super::change_set::{Bytes, Change, Conflict, Side, git_mode};
 use crate::outline::{MAX_OUTLINED_BYTES, contains_edit, outline};
 use crate::overlay::{Base, Body, Hash, Ino, Node, Overlay, Seen, Tie};
-use crate::store::{Entry, Folder, Kind, Version};
+use crate::store::{Entry, Kind, Store, Version};
 
 /// A larger file is not read again to confirm that an unchanged version has unchanged content.
 const MAX_CONFIRMED_BYTES: u64 = 16 << 20;
@@ -24,7 +24,7 @@ pub enum Comparison {
 
 /// The store's present copy, read only if need be.
 struct HostCopy<'a> {
-    store: &'a Folder,
+    store: &'a dyn Store,
     path: &'a RelPath,
     entry: Entry,
     hash: OnceCell<Option<Hash>>,
@@ -35,9 +35,7 @@ impl HostCopy<'_> {
     fn hash(&self) -> Option<Hash> {
         let read = || match self.entry.kind {
             Kind::Symlink => Some(blake3::hash(&self.store.read_link(self.path).ok()??)),
-            Kind::File => {
-                Some(blake3::Hasher::new().update_reader(self.store.open_file(self.path).ok()??.0).ok()?.finalize())
-            }
+            Kind::File => self.store.open_file(self.path).ok()??.0.hash().ok(),
             _ => None,
         };
         *self.hash.get_or_init(|| read().map(Into::into))
@@ -47,8 +45,14 @@ impl HostCopy<'_> {
         self.entry.kind == Kind::Folder || (self.entry.version.size == size && self.hash() == Some(hash))
     }
 
+    /// A remote store's version settles the question of content, with no download.
+    fn is_exactly(&self, version: Version) -> bool {
+        self.store.remote().is_some()
+            && (self.entry.version.ino, self.entry.version.size) == (version.ino, version.size)
+    }
+
     fn is(&self, expected: &Expected) -> bool {
-        let same_version = self.entry.version == expected.version;
+        let same_version = self.is_exactly(expected.version) || self.entry.version == expected.version;
         self.entry.kind == expected.kind
             && match expected.hash {
                 _ if expected.kind == Kind::Folder || (same_version && expected.version.size > MAX_CONFIRMED_BYTES) => {
@@ -62,7 +66,12 @@ impl HostCopy<'_> {
     /// A large file that nobody has read stands in the digest by its version.
     fn side(&self, known_hash: Option<Hash>) -> Side {
         let Entry { kind, mode, version, .. } = self.entry;
-        let by_version = || blake3::hash(&postcard::to_stdvec(&version).unwrap_or_default()).into();
+        let lasting = if self.store.remote().is_some() {
+            Version { ino: version.ino, size: version.size, ..Version::default() }
+        } else {
+            version
+        };
+        let by_version = || blake3::hash(&postcard::to_stdvec(&lasting).unwrap_or_default()).into();
         match kind {
             Kind::Folder => folder_side(),
             _ => Side {
@@ -129,7 +138,7 @@ impl<'a> Expected<'a> {
 }
 
 /// The store's present copy, with the hash of its content.
-pub fn side_on_host(store: &Folder, path: &RelPath, entry: Entry) -> Side {
+pub fn side_on_host(store: &dyn Store, path: &RelPath, entry: Entry) -> Side {
     let host = HostCopy { store, path, entry, hash: OnceCell::new() };
     host.side(host.hash())
 }
@@ -170,13 +179,20 @@ pub fn moved_from<'a>(overlay: &'a Overlay, path: &RelPath) -> Option<(Ino, &'a 
 /// `own` is the task's node at `path`, and `on_host` what the store has there now.
 pub fn compare(
     overlay: &Overlay,
-    store: &Folder,
+    store: &dyn Store,
     path: &RelPath,
     own: Option<(Ino, &Node)>,
     on_host: Option<Entry>,
 ) -> io::Result<Comparison> {
     let (base, node) = (overlay.base(path), own.map(|(_, node)| node));
     let host = on_host.map(|entry| HostCopy { store, path, entry, hash: OnceCell::new() });
+    let expected = Expected::of(overlay.seen(path), base);
+    if let Some((host, expected)) = host.as_ref().zip(expected.as_ref())
+        && expected.hash.is_some()
+        && host.is_exactly(expected.version)
+    {
+        host.hash.get_or_init(|| expected.hash);
+    }
     let mut new = node.map(|node| tasks_side(overlay, node)).transpose()?.flatten();
     let mode_of = |entry: Entry| git_mode(entry.kind, entry.mode);
     let base_mode = base.map(|base| mode_of(base.entry));
@@ -206,7 +222,7 @@ pub fn compare(
         }
     }
 
-    let (conflict, old) = match (Expected::of(overlay.seen(path), base), &host) {
+    let (conflict, old) = match (expected, &host) {
         (None, None) => (None, None),
         (None, Some(host)) => (Some(Conflict::Created), Some(host.side(host.hash()))),
         (Some(_), None) => (Some(Conflict::Deleted), None),

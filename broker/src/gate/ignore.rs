@@ -57,7 +57,8 @@ impl Ignores {
         };
         let mut ignores = self.clone();
         // A repository inside another does not inherit its rules.
-        if let Some(repository) = is_on_host.then(|| Repository::at(&host_path)).flatten() {
+        if let Some(repository) = (is_on_host && store.folder().is_some()).then(|| Repository::at(&host_path)).flatten()
+        {
             let excludes = Vec::from_iter(compile(&host_path, &repository.excludes()));
             ignores = Self { hosts: excludes.clone(), tasks: excludes };
             ignores.tasks.extend(file(".git/info/exclude").map_or(Ok(None), |path| own_rules(&path))?);

@@ -1,4 +1,4 @@
-//! Carries a change set into its stores so that a crash leaves it whole or absent.
+//! Carries a change set into its folders so that a crash leaves it whole or absent.
 //!
 //! The plan is saved as `commit.staging` before anything is written to a store. Once every new
 //! file is staged and durable, that is renamed to `commit.ready`, and the commit will happen: a
@@ -16,8 +16,9 @@ use crate::database::{Database, Receipt};
 use crate::disk::{self, if_present};
 use crate::error::{Doing, Result};
 use crate::progress::Progress;
-use crate::store::plan::{Plan, StepError};
-use crate::store::{Edit, Folder, NewEntry, Staging};
+use crate::store::folder::plan::Plan;
+use crate::store::folder::staging::{Edit, NewEntry, Staging};
+use crate::store::{Folder, StepError, Store};
 use crate::task::Work;
 
 const STAGING: &str = "commit.staging";
@@ -43,26 +44,19 @@ pub fn carry_out(
 ) -> Result<Result<(), StepError>> {
     let (staging_path, ready_path) = (work.task.folder.join(STAGING), work.task.folder.join(READY));
     let saving = || "save the commit's plan".to_owned();
-    let stagings = mounts.iter().enumerate().map(|(index, mount)| {
+    let folders = || mounts.iter().filter_map(|mount| Some((mount, mount.store.folder()?)));
+    let stagings = folders().enumerate().map(|(index, (mount, folder))| {
         let edits = mount.changes.iter().map(|change| edit(mount, change, &work.task.progress)).collect();
-        Staging::new(&mount.store, &format!("{}{index}", &receipt.id[..12]), edits)
+        Staging::new(folder, &format!("{}{index}", &receipt.id[..12]), edits)
     });
     let stagings = stagings.collect::<io::Result<Vec<_>>>().doing(|| "plan the commit".into())?;
-    let plans = || mounts.iter().map(|mount| &*mount.store).zip(stagings.iter().map(Staging::plan));
+    let plans = || folders().map(|(_, folder)| folder).zip(stagings.iter().map(Staging::plan));
     let intent = Intent {
         plans: plans().map(|(store, plan)| (store.path().into(), plan.clone())).collect(),
         receipt: receipt.clone(),
     };
     disk::replace_durably(&staging_path, &postcard::to_stdvec(&intent).doing(saving)?).doing(saving)?;
 
-    let sizes = || {
-        mounts
-            .iter()
-            .flat_map(|mount| &mount.changes)
-            .filter_map(|change| change.new.as_ref())
-            .filter(|new| new.is_file())
-    };
-    work.task.progress.start(sizes().count() as u64, sizes().map(|new| new.size).sum());
     let mut outcome = stagings.iter().try_for_each(Staging::write);
     if outcome.is_ok() {
         disk::rename_durably(&staging_path, &ready_path).doing(saving)?;
@@ -88,7 +82,7 @@ pub fn recover(work: &Work, database: &Database) -> Result<Option<Receipt>> {
         let Some(bytes) = if_present(fs::read(&path)).doing(action)? else { continue };
         let intent: Intent = postcard::from_bytes(&bytes).doing(action)?;
         // A store that is gone has nothing left to finish.
-        let stores = intent.plans.iter().map(|(store, _)| if_present(work.open_store(store)));
+        let stores = intent.plans.iter().map(|(store, _)| if_present(work.task.stores.open_folder(store)));
         let stores = stores.collect::<io::Result<Vec<_>>>().doing(action)?;
         let plans = || stores.iter().zip(&intent.plans).filter_map(|(store, (_, plan))| Some((store.as_ref()?, plan)));
         if name == STAGING {

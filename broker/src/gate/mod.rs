@@ -25,6 +25,7 @@ mod survey;
 mod task_git;
 mod undo;
 mod undo_record;
+mod upload;
 mod verdict;
 
 pub use between::changes_between;

@@ -116,8 +116,11 @@ impl<'a> FilePatch<'a> {
 
 pub fn write_patch(changes: &ChangeSet, binary: Binary, out: &mut dyn Write) -> io::Result<()> {
     for mount in &changes.mounts {
-        let hash =
-            Repository::enclosing(mount.store.path()).map_or(gix_hash::Kind::Sha1, |repository| repository.hash_kind());
+        let hash = mount
+            .store
+            .folder()
+            .and_then(|_| Repository::enclosing(mount.store.path()))
+            .map_or(gix_hash::Kind::Sha1, |repository| repository.hash_kind());
         mount
             .changes
             .iter()

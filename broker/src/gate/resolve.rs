@@ -1,12 +1,12 @@
 //! Settles conflicts inside the task. Nothing here writes to a store.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, HashSet};
 
 use leasefs_schema::RelPath;
 
 use super::Selection;
 use super::change_set::{Change, Conflict, MountChanges};
-use super::compare::{origin_outline, side_on_host};
+use super::compare::{moved_from, origin_outline, side_on_host};
 use super::review::Reviewed;
 use crate::audit::{Entry, Kind};
 use crate::error::{Doing, Error, FsResult, Result};
@@ -63,10 +63,18 @@ fn apply(work: &Work, reviewed: &Reviewed, selection: &Selection, way: Way, all:
         let chosen: Vec<_> =
             mount.changes.iter().filter(|change| way == Way::Discard || change.conflict.is_some()).collect();
         let settling = || format!("settle the changes to {}", mount.store.path().display());
+        if chosen.iter().any(|change| change.conflict.is_some()) {
+            workspace.move_to(&mount.store).doing(settling)?;
+        }
         for change in chosen.iter().rev().filter(|change| !change.implied) {
             let path = mount.store.host_path(&change.path);
             work.record(Entry::new(Kind::Change, "resolve").at(&path, None).with_detail(format!("{way:?}")))?;
             let outcome = match way {
+                Way::Merge | Way::MergeWithMarkers | Way::TakeTask
+                    if let Some(Conflict::Unstorable(reason)) = change.conflict =>
+                {
+                    Err(reason.into())
+                }
                 Way::Merge | Way::MergeWithMarkers => merge_one(workspace, mount, change, way).doing(settling)?,
                 Way::TakeTask => take_task(workspace, mount, change).doing(settling)?,
                 Way::TakeHost | Way::Discard => Ok("the task's change is dropped".into()),
@@ -84,11 +92,24 @@ fn apply(work: &Work, reviewed: &Reviewed, selection: &Selection, way: Way, all:
 fn drop_changes(workspace: &mut Workspace, changes: &[&Change]) -> FsResult<()> {
     let overlay = &workspace.overlay;
     let mut paths: BTreeSet<RelPath> = changes.iter().map(|change| change.path.clone()).collect();
+    // Dropping only the new name of a move would lose the file.
+    let nodes: HashSet<_> = paths
+        .iter()
+        .filter_map(|path| overlay.find(path))
+        .filter(|(_, node)| !node.is_folder())
+        .map(|(ino, _)| ino)
+        .collect();
+    let is_source = |path: &&RelPath| {
+        overlay.find(path).is_none() && moved_from(overlay, path).is_some_and(|(ino, _)| nodes.contains(&ino))
+    };
+    let sources: Vec<_> = overlay.bases().filter(is_source).collect();
+    // What comes back needs its folders.
+    let was_folder = |above: &RelPath| overlay.base(above).is_some_and(|base| base.entry.kind == store::Kind::Folder);
+    for path in changes.iter().filter(|change| change.on_host.is_some()).map(|change| &change.path).chain(sources) {
+        paths.extend(path.ancestors().filter(was_folder).chain([path.clone()]));
+    }
     for change in changes {
-        // What comes back needs its folders, and takes the place of a folder with all that is in it.
-        let was_folder =
-            |above: &RelPath| overlay.base(above).is_some_and(|base| base.entry.kind == store::Kind::Folder);
-        paths.extend(change.path.ancestors().filter(was_folder).filter(|_| change.on_host.is_some()));
+        // The host's side takes the place of a folder with all that is in it.
         if let Some((folder, _)) = overlay.find(&change.path).filter(|_| change.conflict.is_some()) {
             paths.extend(overlay.journaled_under(folder, &change.path)?.into_iter().map(|(path, _)| path));
         }
@@ -108,7 +129,7 @@ fn drop_changes(workspace: &mut Workspace, changes: &[&Change]) -> FsResult<()> 
 fn base_on_host(mount: &MountChanges, change: &Change) -> Option<Base> {
     change.on_host.map(|entry| {
         let hash =
-            Some(side_on_host(&mount.store, &change.path, entry).hash).filter(|_| entry.kind != store::Kind::Folder);
+            Some(side_on_host(&*mount.store, &change.path, entry).hash).filter(|_| entry.kind != store::Kind::Folder);
         Base { hash, ..Base::of(entry) }
     })
 }

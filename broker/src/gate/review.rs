@@ -1,5 +1,6 @@
 //! Freezes a task's changes over all its mounts.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use leasefs_schema::{Mount, RelPath};
@@ -62,7 +63,22 @@ impl Reviewed {
         for (index, (mount, workspace)) in self.mounts.iter().zip(workspaces).enumerate() {
             let label = if index == 0 { String::new() } else { mount.name.clone() };
             let reviewing = || format!("review the changes to {}", mount.store);
-            let (mut changes, untouched) = Survey::new(workspace).run(label, &selected[index]).doing(reviewing)?;
+            let own_view = workspace.source.store().clone();
+            if let Some(remote) = own_view.remote() {
+                match remote.latest() {
+                    Ok(latest) => drop(workspace.source.swap_view(latest)),
+                    // The work can still be read, and a commit checks again.
+                    Err(error) => {
+                        set.notes.push(format!("{} did not answer, so conflicts are not known: {error}", mount.store))
+                    }
+                }
+            }
+            let surveyed = Survey::new(workspace).run(label, &selected[index]);
+            let views = [workspace.source.swap_view(own_view.clone()), own_view];
+            set.notes.extend(
+                views.iter().filter_map(|view| view.remote()).flat_map(|view| view.skipped()).collect::<BTreeSet<_>>(),
+            );
+            let (mut changes, untouched) = surveyed.doing(reviewing)?;
             set.notes.extend(untouched.iter().map(|path| format!("the task has no change at {path}")));
             set.untouched.extend(untouched);
             let is_innermost =

@@ -39,8 +39,10 @@ pub fn locate(text: &[u8], mounts: &[Mount]) -> Option<(usize, RelPath)> {
     let named =
         mounts.iter().find_map(|mount| Some((mount, text.strip_prefix(mount.name.as_bytes())?.strip_prefix(b":")?)));
     let (start, text) = named.unwrap_or((mounts.first()?, text));
-    let mut absolute = PathBuf::new();
-    for component in Path::new(&start.store).join(OsStr::from_bytes(text)).components() {
+    let (mut absolute, text) = (PathBuf::new(), Path::new(OsStr::from_bytes(text)));
+    let is_url =
+        named.is_none() && mounts.iter().any(|mount| !mount.remote.is_empty() && text.starts_with(&mount.store));
+    for component in Path::new(if is_url { "" } else { &start.store }).join(text).components() {
         match component {
             Component::ParentDir => drop(absolute.pop()),
             other => absolute.push(other),

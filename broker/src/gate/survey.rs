@@ -14,7 +14,8 @@ use super::links::{judge_repository, judge_symlink};
 use crate::error::FsResult;
 use crate::overlay::{Ino, Node, ROOT};
 use crate::source::Found;
-use crate::store::{Entry, Kind};
+use crate::store::remote::Wanted;
+use crate::store::{Entry, Kind, Store};
 use crate::workspace::Workspace;
 
 /// What is known of a path from its name and from the folders above it.
@@ -77,6 +78,9 @@ impl<'a> Survey<'a> {
         let leading: FxHashSet<RelPath> = selected.iter().flat_map(RelPath::ancestors).collect();
         let mut unused: FxHashSet<&RelPath> = selected.iter().filter(|path| !path.is_root()).collect();
         let everything = unused.is_empty() && !selected.is_empty();
+        if let Some(remote) = found.store.remote() {
+            remote.read_ahead(self.workspace.overlay.bases().cloned().collect(), Wanted::Details);
+        }
         for (path, ino) in touched_paths(self.workspace)? {
             let mut nearest = everything.then(RelPath::root);
             for above in [path.clone()].into_iter().chain(path.ancestors()).take_while(|_| !everything) {
@@ -179,15 +183,26 @@ impl<'a> Survey<'a> {
             }
             return Ok(());
         }
-        let overlay = &self.workspace.overlay;
+        let (overlay, store) = (&self.workspace.overlay, self.workspace.source.store().clone());
+        let on_host = match facts.on_host.visible() {
+            Some(entry) if entry.version.is_partial() => store.describe(path)?,
+            known => known,
+        };
         let own = ino.map(|ino| overlay.node(ino).map(|node| (ino, node))).transpose()?;
         if own.is_some_and(|(_, node)| node.kind() == Kind::Untouchable) {
             count(path.clone(), LeftOutBecause::Special);
         }
-        match compare(overlay, self.workspace.source.store(), path, own, facts.on_host.visible())? {
+        match compare(overlay, &*store, path, own, on_host)? {
             Comparison::Unchanged(hash) => found.unchanged.push((path.clone(), hash)),
             Comparison::Changed(mut change) => {
-                change.conflict = change.conflict.or(facts.blocked.then_some(Conflict::Blocked));
+                let objection = store
+                    .remote()
+                    .zip(change.new.as_ref())
+                    .and_then(|(remote, new)| remote.objection(path, new.kind()));
+                change.conflict = objection
+                    .map(Conflict::Unstorable)
+                    .or(change.conflict)
+                    .or(facts.blocked.then_some(Conflict::Blocked));
                 change.hold = judge(self.workspace, &facts.place, &change)?;
                 found.changes.push(*change);
             }
@@ -225,6 +240,10 @@ impl<'a> Survey<'a> {
                 let is_empty =
                     self.workspace.overlay.find(&change.path).is_none_or(|(_, node)| node.entries.is_empty());
                 if !is_empty && !gains {
+                    continue;
+                }
+                if !gains && found.store.remote().is_some_and(|remote| remote.is_git()) {
+                    found.left_out.entry((change.path, LeftOutBecause::EmptyFolder)).or_default();
                     continue;
                 }
                 change.implied = gains;
@@ -314,7 +333,15 @@ impl<'a> Survey<'a> {
                     facts.on_host = self.look_on_host(&above, &folder, &facts.place)?;
                     (facts, above.ignores.clone())
                 }
-                None => (self.root_facts()?, Ignores::around(self.workspace.source.store().path())),
+                None => (
+                    self.root_facts()?,
+                    self.workspace
+                        .source
+                        .store()
+                        .folder()
+                        .map(|store| Ignores::around(store.path()))
+                        .unwrap_or_default(),
+                ),
             };
             if facts.ignored_from.is_none() && !facts.place.is_git() {
                 let is_on_host = facts.on_host.visible().is_some_and(|entry| entry.kind == Kind::Folder);

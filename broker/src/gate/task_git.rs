@@ -10,9 +10,10 @@ use leasefs_schema::text::escape_text;
 
 use crate::disk::if_present;
 use crate::error::{Doing, FsResult, Result};
-use crate::git::import::{Unverified, is_object_id};
+use crate::git::import::Unverified;
 use crate::git::{Origin, Refs, Repository};
 use crate::overlay::{Body, Content, Reader};
+use crate::store::git::is_object_id;
 use crate::task::Work;
 use crate::workspace::Workspace;
 

@@ -16,14 +16,14 @@ use super::undo_record::{self, Landed};
 use super::{Gate, Outcome, intent, receipt};
 use crate::audit::{self, Kind::Commit};
 use crate::database::{Committed, Receipt};
-use crate::error::{Doing, Error, Result};
+use crate::error::{Doing, Error, FsResult, Result};
 use crate::overlay::Base;
 use crate::source::Found;
-use crate::store::plan::{StepError, kept_path};
-use crate::store::{Entry, Kind};
+use crate::store::folder::plan::kept_path;
+use crate::store::{Entry, Kind, StepError};
 use crate::task::Work;
 use crate::time::Time;
-use crate::workspace::Workspace;
+use crate::workspace::{MAX_KEPT_BYTES, Workspace};
 
 /// An undo's receipt is known by this id, so a commit is undone exactly when that exists.
 fn undoing(id: &str) -> String {
@@ -40,7 +40,7 @@ impl Gate {
         let last = last.ok_or_else(|| Error::Precondition(format!("task {task} has no commit to undo")))?;
         let record = undo_record::load(work, &last.id).ok_or_else(|| {
             Error::Precondition(format!(
-                "the last commit of task {task} cannot be undone\nOnly its last 10 commits of files can. For a branch, use git."
+                "the last commit of task {task} cannot be undone\nOnly its last 10 commits to folders can. For a branch or a repository, use git."
             ))
         })?;
 
@@ -60,16 +60,24 @@ impl Gate {
             return Ok((Outcome::Conflict("the host has changed these paths since the commit".into()), set));
         }
 
-        for (workspace, mount) in workspaces.iter_mut().zip(&set.mounts) {
+        let pending = reviewed.freeze(&mut workspaces, &Default::default())?;
+        for ((workspace, mount), pending) in workspaces.iter_mut().zip(&set.mounts).zip(&pending.mounts) {
             for change in mount.changes.iter().rev() {
                 let path = mount.store.host_path(&change.path);
                 work.record(audit::Entry::new(Commit, "undo").at(&path, None).with_detail(&last.digest[..12]))?;
-                workspace
-                    .rebase(&change.path, base_of(change))
-                    .doing(|| format!("take {} back into task {task}", change.path))?;
+                // A version that conflicts does not come from what landed, so it keeps its own base.
+                if pending.change(&change.path).is_none_or(|pending| pending.conflict.is_none()) {
+                    let returned =
+                        base_of(workspace, mount, change).and_then(|base| workspace.rebase(&change.path, base));
+                    returned.doing(|| format!("take {} back into task {task}", change.path))?;
+                }
             }
+            let mut moves =
+                mount.changes.iter().filter_map(|change| Some((change.renamed_from.as_ref()?, &change.path)));
+            moves.try_for_each(|(from, to)| workspace.note_move(from, to)).doing(|| "update the task".into())?;
             workspace.overlay.begin_sync().run().doing(|| "sync the task".into())?;
         }
+        set.mounts.iter_mut().flat_map(|mount| &mut mount.changes).for_each(|change| change.renamed_from = None);
         let message = format!("undo of {}", last.digest);
         let signed = receipt::sign(&self.key, &work.grant.claims, &set, &message, Some(person), &[]);
         let signed = Receipt { id: undoing(&last.id), size: Committed { bytes: 0, deletions: 0 }, ..signed };
@@ -98,16 +106,14 @@ impl Gate {
 }
 
 /// What the store will have, as the base of the work that returns.
-fn base_of(change: &Change) -> Option<Base> {
-    let restored = change.new.as_ref()?;
-    let kind = match restored {
-        side if side.is_folder() => Kind::Folder,
-        side if side.is_file() => Kind::File,
-        _ => Kind::Symlink,
-    };
+fn base_of(workspace: &mut Workspace, mount: &MountChanges, change: &Change) -> FsResult<Option<Base>> {
+    let Some(restored) = &change.new else { return Ok(None) };
+    let is_kept = !restored.is_folder() && restored.size <= MAX_KEPT_BYTES && workspace.overlay.may_keep(restored.size);
+    let content = if is_kept { Some(workspace.store_bytes(&mount.read(&change.path, restored)?)?) } else { None };
+    let kind = restored.kind();
     let version = crate::store::Version { size: restored.size, ..Default::default() };
     let entry = Entry { kind, mode: change.moved_mode.unwrap_or_default(), links: 1, version };
-    Some(Base { hash: Some(restored.hash).filter(|_| kind != Kind::Folder), ..Base::of(entry) })
+    Ok(Some(Base { hash: Some(restored.hash).filter(|_| kind != Kind::Folder), content, ..Base::of(entry) }))
 }
 
 /// The changes that lead from what landed back to what was there.
@@ -115,7 +121,7 @@ fn reverse(workspace: &mut Workspace, landed: &[Landed], kept: &Path) -> Result<
     let (store, mut changes) = (workspace.source.store().clone(), Vec::new());
     // How many entries go from each folder, and the folders that have changes in them.
     let (mut losses, mut busy) = (HashMap::<_, usize>::new(), HashSet::new());
-    for Landed { path, old, new } in landed.iter().rev() {
+    for Landed { path, old, new, renamed_from } in landed.iter().rev() {
         let looking = || format!("look at {}", store.host_path(path).display());
         let on_host = store.stat(path).doing(looking)?;
         let place = workspace.source.policy().place(path);
@@ -128,7 +134,7 @@ fn reverse(workspace: &mut Workspace, landed: &[Landed], kept: &Path) -> Result<
         let lost =
             || Error::Precondition(format!("the earlier version of {path} was not kept whole, so nothing was undone"));
         let restored = old.map(|old| kept_side(&kept_path(kept, path), old).ok_or_else(lost)).transpose()?;
-        let present = on_host.map(|entry| side_on_host(&store, path, entry));
+        let present = on_host.map(|entry| side_on_host(&*store, path, entry));
         let mut conflict = match (present.as_ref().map(|side| (side.mode, side.hash)), *new) {
             (now, then) if now == then => None,
             (None, _) if restored.is_none() => continue,
@@ -155,6 +161,7 @@ fn reverse(workspace: &mut Workspace, landed: &[Landed], kept: &Path) -> Result<
             conflict,
             on_host,
             implied,
+            renamed_from: renamed_from.clone(),
             moved_mode: old.map(|old| old.mode),
             ..Change::new(path.clone(), present, restored)
         });

@@ -26,19 +26,23 @@ pub struct Landed {
     pub old: Option<Entry>,
     /// Its mode as git writes it, and its hash.
     pub new: Option<(u32, Hash)>,
+    pub renamed_from: Option<RelPath>,
 }
 
 fn folder(work: &Work, receipt_id: &str) -> PathBuf {
     work.task.folder.join("undo").join(receipt_id)
 }
 
-/// Where the files are that a commit displaced in the mount with this number.
+/// Where the files are that a commit displaced in the folder store with this number.
 pub fn kept_folder(work: &Work, receipt_id: &str, mount: usize) -> PathBuf {
     folder(work, receipt_id).join(mount.to_string())
 }
 
 /// Call it before the commit. It also drops the records of old commits, and of those that failed.
 pub fn save(work: &Work, database: &Database, receipt: &Receipt, changes: &ChangeSet) -> Result<()> {
+    if super::upload::is_needed(changes) {
+        return Ok(());
+    }
     let mut receipts = database.receipts(&work.task.id)?;
     receipts.retain(|receipt| folder(work, &receipt.id).exists());
     let save = || -> io::Result<()> {
@@ -50,11 +54,17 @@ pub fn save(work: &Work, database: &Database, receipt: &Receipt, changes: &Chang
             }
         }
         let mut record = Vec::new();
-        for (number, mount) in changes.mounts.iter().enumerate() {
+        let folders = changes
+            .mounts
+            .iter()
+            .zip(&work.grant.claims.manifest.mounts)
+            .filter(|(mount, _)| mount.store.folder().is_some());
+        for (number, (mount, rules)) in folders.enumerate() {
             let landed = mount.changes.iter().map(|change| Landed {
                 path: change.path.clone(),
                 old: change.on_host,
                 new: change.new.as_ref().map(|new| (new.mode, new.hash)),
+                renamed_from: change.renamed_from.clone(),
             });
             let mut landed: Vec<_> = landed.collect();
             // A commit of some paths also makes the folders that lead to them.
@@ -62,13 +72,18 @@ pub fn save(work: &Work, database: &Database, receipt: &Receipt, changes: &Chang
             for arrival in mount.changes.iter().filter(|change| change.on_host.is_none()) {
                 for path in arrival.path.ancestors().take_while(|above| known.insert(above.clone())) {
                     if mount.change(&path).is_none() && mount.store.stat(&path)?.is_none() {
-                        landed.push(Landed { path, old: None, new: Some((FOLDER_MODE, Hash::default())) });
+                        landed.push(Landed {
+                            path,
+                            old: None,
+                            new: Some((FOLDER_MODE, Hash::default())),
+                            renamed_from: None,
+                        });
                     }
                 }
             }
             landed.sort_by(|a, b| a.path.cmp(&b.path));
             disk::create_private_folder(&kept_folder(work, &receipt.id, number))?;
-            record.push((work.grant.claims.manifest.mounts[number].name.clone(), landed));
+            record.push((rules.name.clone(), landed));
         }
         // Not synced: one that a power failure has torn fails to load, and the undo is refused.
         fs::write(folder(work, &receipt.id).join("list"), postcard::to_stdvec(&record).map_err(io::Error::other)?)

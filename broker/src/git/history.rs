@@ -16,8 +16,8 @@ use leasefs_schema::RelPath;
 use serde::{Deserialize, Serialize};
 
 use super::Repository;
-use super::command::file_of;
 use crate::disk::{self, if_present};
+use crate::store::git::file_of;
 
 /// An object's id, cut to SHA-1's length.
 type Id = [u8; 20];

@@ -13,9 +13,9 @@ use std::path::{Path, PathBuf};
 use leasefs_schema::RelPath;
 use leasefs_schema::text::{escape_text, quote_path_ascii};
 
-use super::command::file_of;
-use super::{Git, Repository, Touched, config};
+use super::{Repository, Touched, config};
 use crate::disk::{self, if_present};
+use crate::store::git::{Git, file_of, is_object_id};
 
 const MAX_LISTED_COMMITS: usize = 1000;
 
@@ -23,10 +23,6 @@ const MAX_LISTED_COMMITS: usize = 1000;
 pub(super) fn alternate(folder: &Path) -> OsString {
     let quoted = quote_path_ascii(folder.as_os_str().as_bytes());
     OsString::from_vec(if quoted.starts_with('"') { quoted } else { format!("\"{quoted}\"") }.into_bytes())
-}
-
-pub fn is_object_id(text: &str) -> bool {
-    matches!(text.len(), 40 | 64) && text.bytes().all(|digit| digit.is_ascii_hexdigit())
 }
 
 /// A bare repository that borrows the host's objects. It is deleted when it is dropped.

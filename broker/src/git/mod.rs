@@ -4,7 +4,6 @@
 //! Host git runs with the user's own configuration or with one that the broker wrote, never with
 //! a task's, and never with hooks.
 
-mod command;
 mod config;
 mod history;
 pub mod import;
@@ -12,7 +11,6 @@ mod private;
 mod repository;
 mod touched;
 
-pub use command::Git;
 pub use history::Sensitivity;
 pub use private::{GitFolders, GitSettings, Origin, Refs, Route};
 pub use repository::{Repositories, Repository, work_tree_of};

@@ -20,7 +20,7 @@ use super::history::{History, Judge, Lendable, Sensitivity};
 use super::{Repository, config};
 use crate::disk::{self, if_present};
 use crate::overlay::store_ino;
-use crate::store::Folder;
+use crate::store::{Folder, Store};
 
 const LENT: &str = "leasefs";
 /// How often, 20 ms apart, to look for a moment in which the host's git is not mid-commit.

@@ -10,8 +10,9 @@ use std::path::{Path, PathBuf};
 use leasefs_schema::RelPath;
 use rustc_hash::FxHashMap;
 
-use super::{Git, Touched};
+use super::Touched;
 use crate::disk::if_present;
+use crate::store::git::Git;
 
 /// Git's own limit on a chain of borrowed object folders.
 const MAX_OBJECT_FOLDERS: usize = 6;

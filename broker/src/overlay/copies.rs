@@ -24,7 +24,7 @@ impl Overlay {
         self.journal.len() == 0
     }
 
-    /// Durably becomes what `other` is, but for how much it has read. Returns the tree that it had.
+    /// Durably becomes what `other` is, but for what it has read. Returns the tree that it had.
     pub fn restore(&mut self, other: &Self, store_root: &Entry) -> io::Result<Tree> {
         let mut tree = Tree::new(store_root);
         let own = [
@@ -36,7 +36,6 @@ impl Overlay {
         tree.drop_unreachable();
 
         // Under new numbers, since an earlier reader may still use the present ones.
-        let doomed = self.data.lengths().keys().copied().collect();
         let mut numbers = BTreeMap::new();
         self.data.close_head();
         for extent in extents_mut(&mut tree) {
@@ -45,9 +44,14 @@ impl Overlay {
             }
             extent.segment = numbers[&extent.segment];
         }
-        self.data.sync_except(&doomed)?;
+        // The agent still remembers what it has read since, and may write that back.
+        for (path, seen) in &self.tree.seen {
+            if tree.seen(path).is_none() && tree.base(path).is_none() && tree.find(path).is_none() {
+                tree.apply(Record::Serve { path: path.clone(), seen: seen.clone().into() });
+            }
+        }
+        self.data.sync_except(&Default::default())?;
         self.journal.rewrite(tree.records())?;
-        doomed.into_iter().for_each(|number| self.data.retire(number));
         self.meter.replace(self.tree.usage, tree.usage);
         self.journal_limit = journal_limit(&tree, self.slack);
         Ok(std::mem::replace(&mut self.tree, tree))

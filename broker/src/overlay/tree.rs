@@ -105,6 +105,10 @@ impl Node {
         !matches!(self.tie, Tie::Follows(_))
     }
 
+    pub fn is_partial(&self) -> bool {
+        matches!(self.tie, Tie::Follows(version) if version.is_partial())
+    }
+
     pub fn kind(&self) -> Kind {
         match self.body {
             Body::File(_) => Kind::File,

@@ -65,6 +65,7 @@ impl Workspace {
             }
         }
         self.hold_if_changing(ino);
+        self.complete(ino)?;
         self.describe(ino)
     }
 
@@ -82,13 +83,15 @@ impl Workspace {
             Body::Symlink(_) => (NodeType::Symlink, names, 0),
             Body::Special(special) => (NodeType::Special(*special), names, 0),
         };
-        let cacheable =
-            node.is_journaled() || node.is_folder() || node.links.iter().all(|(folder, _)| self.is_watched(*folder));
+        let cacheable = node.is_journaled()
+            || node.is_folder()
+            || (node.links.iter().all(|(folder, _)| self.is_watched(*folder)) && !node.is_partial());
         Ok(Attributes { ino, node_type, size, stored_bytes, links, meta: node.meta, cacheable })
     }
 
     pub fn set_attributes(&mut self, ino: Ino, changes: Changes) -> FsResult<Attributes> {
         let allowed = self.may_modify(ino)?;
+        self.complete(ino)?;
         let node = self.overlay.node(ino)?;
         let now = Time::now();
         let changed = |old: Meta| Meta {

@@ -1,8 +1,5 @@
 //! Reading and writing what is in a file or a link.
 
-use std::fs::File;
-use std::sync::Arc;
-
 use leasefs_schema::{Operation, RelPath};
 use rustix::io::Errno;
 
@@ -11,7 +8,8 @@ use crate::error::{FsError, FsResult};
 use crate::outline::{MAX_OUTLINED_BYTES, outline};
 use crate::overlay::{Body, Content, Ino, Record, Seen, Tie};
 use crate::quota::{MAX_FILE_BYTES, Usage};
-use crate::store::{Entry, Folder};
+use crate::store::remote::Wanted;
+use crate::store::{Entry, Opened};
 use crate::time::Time;
 
 /// No kernel asks for more in one read.
@@ -47,7 +45,7 @@ impl Workspace {
             let (file, entry) = self.open_followed(ino)?;
             let available = entry.version.size.saturating_sub(offset).min(len.into());
             self.charge_reading(available)?;
-            Folder::read_at(&file, offset, available as usize, bytes)?;
+            file.read_at(offset, available as usize, bytes)?;
             self.check_pin_still_holds(ino, &file, &entry)?;
             if !self.overlay.node(ino)?.served {
                 self.note_served_file(ino, &file, &entry, (bytes.len() as u64 == entry.version.size).then_some(bytes))?;
@@ -139,15 +137,18 @@ impl Workspace {
 
     /// Opens the store file behind a node. If the host has changed it, the node is brought up to
     /// date first, so the result is always something that the task may read.
-    pub(super) fn open_followed(&mut self, ino: Ino) -> FsResult<(Arc<File>, Entry)> {
+    pub(super) fn open_followed(&mut self, ino: Ino) -> FsResult<(Opened, Entry)> {
         self.content(ino)?;
+        if !self.overlay.node(ino)?.served {
+            self.read_ahead_of(ino, Wanted::Content);
+        }
         for is_last_try in [false, true] {
             let node = self.overlay.node(ino)?;
             let (Tie::Follows(version), link) = (node.tie, node.links.first().cloned()) else { break };
-            let held = self.descriptors.get(ino);
+            let held = self.descriptors.get(ino).map(Opened::File);
             let opened = match &held {
-                Some(file) => Some((file.clone(), self.source.store().entry_of(file)?)),
-                None => self.source.open_file(&self.store_path(ino)?)?.map(|(file, entry)| (Arc::new(file), entry)),
+                Some(file) => Some((file.clone(), file.entry()?)),
+                None => self.source.open_file(&self.store_path(ino)?)?,
             };
             let is_current = |entry: &Entry| match link {
                 // A file that the host keeps writing to never holds still.
@@ -155,9 +156,16 @@ impl Workspace {
                 None => entry.version.is_same_file(&version),
             };
             if let Some((file, entry)) = opened.filter(|(_, entry)| is_current(entry)) {
-                if held.is_none() || is_last_try {
-                    self.check_pin(ino, &file)?;
-                    self.descriptors.insert(ino, file.clone());
+                match &file {
+                    Opened::File(opened) if held.is_none() || is_last_try => {
+                        self.check_pin(ino, &file)?;
+                        self.descriptors.insert(ino, opened.clone());
+                    }
+                    // Its content cannot change, and it has been checked if it was served.
+                    Opened::Pinned(..) if !self.overlay.node(ino)?.served || is_last_try => {
+                        self.check_pin(ino, &file)?
+                    }
+                    _ => {}
                 }
                 return Ok((file, entry));
             }
@@ -171,27 +179,26 @@ impl Workspace {
         self.source.has_pins().then(|| self.source.pin(&self.store_path(ino).ok()?))?
     }
 
-    fn check_pin(&self, ino: Ino, mut file: &File) -> FsResult<()> {
+    fn check_pin(&self, ino: Ino, file: &Opened) -> FsResult<()> {
         let Some(pin) = self.pin(ino) else { return Ok(()) };
-        std::io::Seek::rewind(&mut file)?;
-        if blake3::Hasher::new().update_reader(file)?.finalize() == pin { Ok(()) } else { Err(FsError::Unpinned) }
+        if file.hash()? == pin { Ok(()) } else { Err(FsError::Unpinned) }
     }
 
     /// After a read: the bytes are the pinned ones only if the file has not changed since its check.
-    pub(super) fn check_pin_still_holds(&self, ino: Ino, file: &File, checked: &Entry) -> FsResult<()> {
-        if self.pin(ino).is_some() && self.source.store().entry_of(file)?.version != checked.version {
+    pub(super) fn check_pin_still_holds(&self, ino: Ino, file: &Opened, checked: &Entry) -> FsResult<()> {
+        if self.pin(ino).is_some() && file.entry()?.version != checked.version {
             return Err(FsError::Unpinned);
         }
         Ok(())
     }
 
-    fn note_served_file(&mut self, ino: Ino, file: &File, entry: &Entry, whole: Option<&Vec<u8>>) -> FsResult<()> {
+    fn note_served_file(&mut self, ino: Ino, file: &Opened, entry: &Entry, whole: Option<&Vec<u8>>) -> FsResult<()> {
         self.note_served(ino, *entry, || {
             if whole.is_some() || entry.version.size > MAX_OUTLINED_BYTES {
                 return Ok(whole.map(Into::into));
             }
             let mut bytes = Vec::new();
-            Folder::read_at(file, 0, entry.version.size as usize, &mut bytes)?;
+            file.read_at(0, entry.version.size as usize, &mut bytes)?;
             Ok(Some(bytes.into()))
         })
     }

@@ -7,10 +7,10 @@ use super::Workspace;
 use crate::error::FsResult;
 use crate::overlay::{Base, Body, CHUNK_BYTES, Content, Hash, Ino, Record, Tie};
 use crate::quota::Usage;
-use crate::store::{Entry, Folder, Kind, Version};
+use crate::store::{Entry, Kind, Version};
 
 /// A file that is deleted or overwritten is read, for its hash and old bytes, only up to this size.
-const MAX_KEPT_BYTES: u64 = 1 << 20;
+pub const MAX_KEPT_BYTES: u64 = 1 << 20;
 /// How often to copy a file that the host changes during the copy.
 const COPY_TRIES: usize = 3;
 
@@ -25,6 +25,7 @@ impl Workspace {
     /// Makes a node the task's own, with at most its first `limit` bytes. The task sees no
     /// difference. A folder's entries must all be the task's already.
     pub(super) fn copy_up(&mut self, allowed: Allowed, ino: Ino, limit: u64) -> FsResult<()> {
+        self.complete(ino)?;
         let node = self.overlay.node(ino)?;
         if node.is_own() {
             return Ok(());
@@ -74,6 +75,7 @@ impl Workspace {
             }
             return Ok(None);
         }
+        self.complete(ino)?;
         // A file can be deleted without being readable, and on a full disk.
         let base = match self.capture(ino, 0) {
             Ok((_, base)) => base,
@@ -106,7 +108,12 @@ impl Workspace {
             Kind::File => {
                 let size = entry.version.size;
                 let keep = matters && self.overlay.may_keep(size);
-                let wanted = if keep && size <= MAX_KEPT_BYTES { u64::MAX } else { limit };
+                // Old bytes are not worth a download, since a remote store's diff fetches them anyway.
+                let wanted = if keep && self.source.store().folder().is_some() && size <= MAX_KEPT_BYTES {
+                    u64::MAX
+                } else {
+                    limit
+                };
                 let Copy { entry, mut content, hash } = match wanted {
                     0 => Copy { entry, content: Content::default(), hash: None },
                     _ => self.copy_from_store(ino, wanted)?,
@@ -126,7 +133,7 @@ impl Workspace {
             let size = entry.version.size.min(limit);
             let (mut content, mut hasher) = (Content::default(), blake3::Hasher::new());
             for at in (0..size).step_by(CHUNK_BYTES as usize) {
-                Folder::read_at(&file, at, CHUNK_BYTES.min(size - at) as usize, &mut bytes)?;
+                file.read_at(at, CHUNK_BYTES.min(size - at) as usize, &mut bytes)?;
                 hasher.update(&bytes);
                 if bytes.iter().any(|&byte| byte != 0) {
                     content.write(at, self.overlay.append(&bytes)?);
@@ -134,7 +141,7 @@ impl Workspace {
             }
             content.resize(size);
             self.check_pin_still_holds(ino, &file, &entry)?;
-            let now = self.source.store().entry_of(&file)?.version;
+            let now = file.entry()?.version;
             // A log that keeps growing is taken as it was; the gate will see that it has changed.
             if now.is_same_file(&entry.version) || (tries_left == 0 && now.size > entry.version.size) {
                 return Ok(Copy {

@@ -10,8 +10,8 @@ use super::{Stale, Workspace};
 use crate::error::FsResult;
 use crate::overlay::{Ino, Record, Tie};
 use crate::source::Found;
-use crate::store::watch::{HostEvents, Watch};
-use crate::store::{Entry, Kind};
+use crate::store::folder::watch::{HostEvents, Watch};
+use crate::store::{Entry, Kind, Opened};
 use crate::time::Time;
 
 /// A file that the host changed this recently is likely to be changed again.
@@ -74,11 +74,20 @@ impl Workspace {
     /// Says whether the watch is certainly on the same host folder as before.
     fn rewatch(&mut self, folder: Ino, path: &RelPath) -> FsResult<bool> {
         let Some(inbox) = self.inbox.clone() else { return Ok(false) };
-        let watch = self.source.locate(path)?.and_then(|(store, path)| Watch::new(&store, &path, &inbox, folder));
-        let is_same = watch.as_ref().zip(self.watches.get(&folder)).is_some_and(|(new, old)| new.is_same_folder(old));
+        if self.source.store().remote().is_some() {
+            self.unwatch(folder);
+            self.watches.insert(folder, None);
+            return Ok(true);
+        }
+        let watch =
+            self.source.locate(path)?.and_then(|(store, path)| Watch::new(store.folder()?, &path, &inbox, folder));
+        let is_same = watch
+            .as_ref()
+            .zip(self.watches.get(&folder).and_then(Option::as_ref))
+            .is_some_and(|(new, old)| new.is_same_folder(old));
         self.unwatch(folder);
         match watch {
-            Some(watch) => drop(self.watches.insert(folder, watch)),
+            Some(watch) => drop(self.watches.insert(folder, Some(watch))),
             None => {
                 if self.polled.is_empty() {
                     inbox.ring();
@@ -102,11 +111,13 @@ impl Workspace {
             && Time::now().secs.saturating_sub(version.ctime.secs) < CHANGING_SECONDS
             && self.descriptors.get(ino).is_none()
             && self.pin(ino).is_none()
+            && self.source.store().folder().is_some()
             && let Ok(path) = self.overlay.path(ino)
             && let Ok(opened) = self.source.open_file(&path)
         {
             let held = opened.filter(|(_, entry)| entry.version.is_same_file(&version));
-            return held.map(|(file, _)| self.descriptors.insert(ino, file.into())).is_some();
+            let Some((Opened::File(file), _)) = held else { return false };
+            self.descriptors.insert(ino, file);
         }
         true
     }
@@ -206,8 +217,14 @@ impl Workspace {
 
     fn adopt(&mut self, ino: Ino, path: &RelPath, entry: &Entry) -> FsResult<()> {
         let node = self.overlay.cached_mut(ino)?;
-        if matches!(node.tie, Tie::Follows(version) if version != entry.version) {
+        if let Tie::Follows(version) = node.tie
+            && version != entry.version
+        {
             (node.tie, node.meta) = (Tie::Follows(entry.version), entry.into());
+            if version.is_partial() && version.is_same_file(&entry.version) {
+                // The kernel was told not to cache it.
+                return Ok(());
+            }
             // Dropping the entry first waits for a lookup that still carries the old attributes.
             if let Some((folder, name)) = node.links.first().cloned().filter(|_| entry.kind == Kind::File) {
                 self.mark_stale(Stale::Entry { folder, name });

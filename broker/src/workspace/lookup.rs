@@ -7,6 +7,7 @@ use super::{Attributes, Workspace};
 use crate::error::FsResult;
 use crate::overlay::{Body, Entries, Ino, Node, ROOT};
 use crate::store::Kind;
+use crate::store::remote::Wanted;
 
 /// How often to chase a file that the host keeps replacing.
 const HOLD_TRIES: usize = 8;
@@ -27,6 +28,11 @@ impl Workspace {
                 break;
             }
             self.refresh(folder, name)?;
+            found = self.child(folder, name)?;
+        }
+        if let Some(ino) = found
+            && self.complete(ino)?
+        {
             found = self.child(folder, name)?;
         }
         if found.is_none() {
@@ -123,6 +129,7 @@ impl Workspace {
         }
         let Some(folder_path) = self.mirrored_path(folder)? else { return Ok(()) };
         self.watch(folder, &folder_path)?;
+        self.read_ahead_of(folder, Wanted::Listing);
         for (name, path, entry) in self.source.list(&folder_path)? {
             match self.folder(folder)?.entries.get(&name) {
                 _ if self.overlay.base(&path).is_some() => {}

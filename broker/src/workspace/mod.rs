@@ -13,6 +13,7 @@ mod host_edits;
 mod lookup;
 mod names;
 mod rebase;
+mod remote;
 mod rename;
 mod roll_back;
 mod rules;
@@ -26,9 +27,11 @@ use rustc_hash::{FxHashMap, FxHashSet};
 
 pub use attributes::{Attributes, Changes, NodeType};
 pub use content::Allocation;
+pub use copy_up::MAX_KEPT_BYTES;
 pub use names::NewNode;
 pub use rename::RenameMode;
 
+use self::remote::Ahead;
 use crate::audit::Trail;
 use crate::descriptors::Descriptors;
 use crate::error::FsResult;
@@ -36,7 +39,7 @@ use crate::notice::Notice;
 use crate::overlay::{Body, Ino, Node, Overlay, ROOT, Record, Tie};
 use crate::quota::Usage;
 use crate::source::Source;
-use crate::store::watch::{Inbox, Watch};
+use crate::store::folder::watch::{Inbox, Watch};
 use crate::time::Time;
 
 /// Something that the kernel may have cached, and that no longer holds.
@@ -74,8 +77,10 @@ pub struct Workspace {
     pub is_for_call: bool,
     /// Set while a mount is attached.
     inbox: Option<Arc<Inbox>>,
-    /// The store folders that were looked into. Those that could not be watched are polled.
-    watches: FxHashMap<Ino, Watch>,
+    /// The store folders that were looked into. Those that could not be watched are polled; a
+    /// remote store's need neither.
+    watches: FxHashMap<Ino, Option<Watch>>,
+    ahead: Ahead,
     polled: FxHashSet<Ino>,
     stale: Vec<Stale>,
     /// When a file of the task's last lost its name while the kernel still knew it.
@@ -100,6 +105,7 @@ impl Workspace {
             is_for_call: false,
             inbox: None,
             watches: Default::default(),
+            ahead: Ahead::default(),
             polled: Default::default(),
             stale: Vec::new(),
             last_unlinked: None,

@@ -32,6 +32,13 @@ impl Workspace {
         Ok(())
     }
 
+    /// The task's file at `to` counts as moved from `from` again.
+    pub fn note_move(&mut self, from: &RelPath, to: &RelPath) -> FsResult<()> {
+        let Some((base, (ino, _))) = self.overlay.base(from).zip(self.overlay.find(to)) else { return Ok(()) };
+        let base = Base { copy: Some(ino), ..base.clone() };
+        self.overlay.record([Record::Displace { path: from.clone(), base: base.into() }])
+    }
+
     /// Gives the task's file at `path` content that includes `base`'s.
     pub fn put_merged(&mut self, path: &RelPath, bytes: &[u8], base: Base) -> FsResult<()> {
         let (ino, node) = self.overlay.find(path).ok_or(Errno::NOENT)?;

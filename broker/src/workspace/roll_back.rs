@@ -13,6 +13,7 @@ impl Workspace {
     pub fn roll_back(&mut self, to: &Overlay) -> FsResult<()> {
         let root = self.source.store().stat(&RelPath::root())?.ok_or(Errno::NOENT)?;
         let old = self.overlay.restore(to, &root)?;
+        self.overlay.tidy_at_rest();
         self.descriptors.close_all();
         (self.former_paths, self.concealed, self.barred, self.shadowing, self.watches, self.polled) =
             Default::default();

@@ -146,6 +146,9 @@ pub enum Command {
     /// Make, trust and retire the keys that sign tokens offline
     #[command(subcommand)]
     Key(KeyCommand),
+    /// Add, list and test the buckets and repositories that manifests can name
+    #[command(subcommand)]
+    Store(StoreCommand),
     /// Mount a task for a sandbox of your own, until SIGTERM
     #[command(after_help = "Example:
   leasefs mount --token-file token /mnt/job &")]

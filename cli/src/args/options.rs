@@ -252,3 +252,43 @@ pub struct SnapshotArgs {
     #[arg(long, conflicts_with = "name")]
     pub json: bool,
 }
+
+#[derive(Subcommand)]
+pub enum StoreCommand {
+    /// Add a store to the broker's config
+    #[command(after_help = "Examples:
+  leasefs store add data s3://bucket/prefix --profile work
+  leasefs store add app git+https://example.com/app.git --user bot   # asks for the password")]
+    Add(AddStoreArgs),
+    /// List the stores
+    Ls {
+        #[arg(long)]
+        json: bool,
+    },
+    /// Check that a store can be read, and that commits to a bucket would be safe
+    Test { name: String },
+}
+
+#[derive(clap::Args)]
+pub struct AddStoreArgs {
+    pub name: String,
+    /// s3://BUCKET[/PREFIX], or git+https://, git+ssh:// or git+file:// and a repository
+    pub url: String,
+    /// The server of a bucket that is not at AWS
+    #[arg(long, value_name = "URL")]
+    pub endpoint: Option<String>,
+    #[arg(long)]
+    pub region: Option<String>,
+    /// An access key's id, or a user name. The secret is asked for, or read from stdin
+    #[arg(long, value_name = "ID", group = "credentials")]
+    pub user: Option<String>,
+    /// Take the keys from this profile in ~/.aws
+    #[arg(long, group = "credentials")]
+    pub profile: Option<String>,
+    /// Use the identity that the cloud gives this machine
+    #[arg(long, group = "credentials")]
+    pub instance_identity: bool,
+    /// Use no credentials, as for a public bucket
+    #[arg(long, group = "credentials")]
+    pub anonymous: bool,
+}

@@ -51,6 +51,9 @@ fn list(client: &mut Client, args: AuditArgs) -> Result<()> {
 
 /// The record names real paths. The file itself may be a symlink, or gone.
 fn host_path(path: &Path) -> Result<PathBuf> {
+    if path.to_string_lossy().contains("://") {
+        return Ok(path.into());
+    }
     let path = std::path::absolute(path)?;
     let mut folders = path.ancestors().skip(usize::from(!path.is_dir()));
     Ok(folders

@@ -3,7 +3,9 @@
 use leasefs_broker::{Lifetime, StateFolder};
 use leasefs_proto::socket;
 use leasefs_proto::v1::StopRequest;
-use tracing_subscriber::filter::LevelFilter;
+use tracing_subscriber::filter::{LevelFilter, Targets};
+use tracing_subscriber::fmt;
+use tracing_subscriber::prelude::*;
 
 use crate::client::Client;
 use crate::failure::{Failure, Result};
@@ -12,7 +14,9 @@ use crate::output::style::note;
 pub fn serve(state: StateFolder, on_demand: bool) -> Result<()> {
     let level = std::env::var("LEASEFS_LOG").map_or(Ok(LevelFilter::INFO), |level| level.parse());
     let level = level.map_err(|_| Failure::new("LEASEFS_LOG must be off, error, warn, info, debug or trace"))?;
-    tracing_subscriber::fmt().with_writer(std::io::stderr).with_max_level(level).with_target(false).init();
+    // Libraries' own detail can hold request headers, and so credentials.
+    let ours = Targets::new().with_target("leasefs", level).with_default(level.min(LevelFilter::WARN));
+    tracing_subscriber::registry().with(fmt::layer().with_writer(std::io::stderr).with_target(false)).with(ours).init();
     if on_demand {
         // It outlives the command that started it, and that command's terminal.
         rustix::process::setsid().map_err(std::io::Error::from)?;

@@ -11,11 +11,12 @@ mod review;
 mod run;
 mod signing;
 mod snapshots;
+mod stores;
 mod tasks;
 
 use leasefs_proto::v1::{Amendment, Resolution};
 
-use crate::args::{AnswerSubject, Command, KeyCommand};
+use crate::args::{AnswerSubject, Command, KeyCommand, StoreCommand};
 use crate::client::{Client, connect_or_start, state_folder};
 use crate::failure::Result;
 
@@ -55,6 +56,9 @@ pub fn dispatch(command: Command) -> Result<u8> {
         Command::Key(KeyCommand::Trust { name, file }) => signing::trust(&mut client()?, name, &file),
         Command::Key(KeyCommand::Retire { name }) => signing::retire(&mut client()?, name),
         Command::Key(KeyCommand::Ls { json }) => signing::list(&mut client()?, json),
+        Command::Store(StoreCommand::Add(args)) => stores::add(&state()?, args),
+        Command::Store(StoreCommand::Ls { json }) => stores::list(&mut client()?, json),
+        Command::Store(StoreCommand::Test { name }) => stores::test(&mut client()?, name),
         Command::Mount(args) => connect_or_start(&state()?).and_then(|_| Ok(args.run(&state()?.attach_socket())?)),
         Command::Allow { task, paths, write } => {
             access::amend(&mut client()?, task.as_str(), if write { Amendment::Write } else { Amendment::Read }, &paths)

@@ -154,6 +154,12 @@ pub fn submit(client: &mut Client, request: CommitRequest, report: Report) -> Re
             ),
             APPROVAL_NEEDED,
         )),
+        _ if set.changes.iter().any(|change| change.landed) => Err(Failure::with_code(
+            format!(
+                "only the paths marked `landed` were committed: {reason}\nThe rest is kept. `leasefs merge {task}`, then commit again."
+            ),
+            CONFLICT,
+        )),
         _ if branch => Err(Failure::with_code(format!("nothing was committed: {reason}"), CONFLICT)),
         _ => Err(Failure::with_code(
             format!(

@@ -48,7 +48,10 @@ pub fn sign(args: SignArgs) -> Result<()> {
             let problem = "`~` could be anyone's home on the broker's machine; write the whole path";
             return Err(borrowed(&file).mount_error(index, key, problem.into()).into());
         }
-        mount.store = std::path::absolute(&mount.store)?.to_string_lossy().into_owned();
+        // Any other name is a store of the broker's.
+        if mount.store.contains('/') || Path::new(&mount.store).is_dir() {
+            mount.store = std::path::absolute(&mount.store)?.to_string_lossy().into_owned();
+        }
     }
     let issued_ms = now_ms();
     let claims = Claims {

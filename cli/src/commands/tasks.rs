@@ -94,7 +94,7 @@ pub fn named_or_latest(client: &mut Client, task: Option<TaskName>) -> Result<St
 pub fn clean(client: &mut Client, dry_run: bool) -> Result<()> {
     // Delegates are younger than their parents, and have to go first.
     for task in client.tasks()?.into_iter().rev() {
-        let request = DiscardRequest { task: task.name.clone(), only_if_finished: true, dry_run };
+        let request = DiscardRequest { task: task.name.clone(), only_if_finished: true, dry_run, ..Default::default() };
         match client.call(async |broker| broker.discard(request).await) {
             Ok(_) => print(&format!("{} {}\n", if dry_run { "would delete" } else { "deleted" }, task.name))?,
             Err(reason) => note(&format!("kept {}: {}\n", task.name, reason.first_line())),

@@ -7,7 +7,7 @@ use leasefs_schema::text::{escape_text, quote_path, quote_path_ascii};
 
 use super::style::{self, Stream, count};
 
-const FOLDER_MODE: u32 = 0o040000;
+pub const FOLDER_MODE: u32 = 0o040000;
 /// A summary lists this many ordinary changes. Deletions, holds and conflicts are always listed.
 const MAX_LISTED: usize = 20;
 const MAX_LEFT_OUT_NAMES: usize = 5;
@@ -40,7 +40,7 @@ pub fn shown_path(change: &Change) -> String {
 }
 
 pub fn needs_attention(change: &Change) -> bool {
-    !change.held.is_empty() || !change.conflict.is_empty()
+    !change.held.is_empty() || !change.conflict.is_empty() || change.landed
 }
 
 fn line(change: &Change, stream: Stream) -> String {
@@ -56,7 +56,7 @@ fn line(change: &Change, stream: Stream) -> String {
             line += &format!("  {}", stream.paint(colour, &format!("{label}: {reason}")));
         }
     }
-    line + "\n"
+    line + if change.landed { "  landed\n" } else { "\n" }
 }
 
 /// "3 changes (1 added, 2 modified)".

@@ -89,6 +89,7 @@ pub fn change_set(set: &ChangeSet) -> Value {
             "old_mode": mode(change.old_mode),
             "new_mode": mode(change.new_mode),
             "renamed_from": text_or_null(&String::from_utf8_lossy(&change.renamed_from)),
+            "landed": change.landed,
             "held": text_or_null(&change.held),
             "conflict": text_or_null(&change.conflict),
             "lines": change.lines.map(|lines| json!({ "added": lines.added, "removed": lines.removed })),

@@ -133,10 +133,13 @@ impl<'a> Review<'a> {
                 KeyCode::PageDown => self.detail_top += self.page,
                 KeyCode::PageUp => self.detail_top = self.detail_top.saturating_sub(self.page),
                 KeyCode::Enter | KeyCode::Left | KeyCode::Right => self.tree.toggle_folder(),
-                KeyCode::Char(' ') => self.tree.toggle_pick(self.tree.current()),
-                KeyCode::Char('*') => self.tree.toggle_pick(0..self.tree.items.len()),
+                KeyCode::Char(key @ (' ' | '*')) => {
+                    self.tree.toggle_pick(if key == '*' { 0..self.tree.items.len() } else { self.tree.current() });
+                    self.was_held = false;
+                }
                 KeyCode::Char('c') => self.propose(Action::Commit { approve: false }),
                 KeyCode::Char('a') => {
+                    self.tree.pick_what_belongs();
                     self.propose(Action::Commit { approve: self.was_held || self.held().count() > 0 })
                 }
                 KeyCode::Char('d') => self.propose(Action::Discard),
@@ -170,6 +173,7 @@ impl<'a> Review<'a> {
     }
 
     fn propose(&mut self, action: Action) {
+        self.tree.pick_what_belongs();
         let (number, held) = (count(self.chosen().count(), "change"), self.held().count());
         let what = if self.has_picks() { format!("the {number} picked") } else { format!("all {number}") };
         let question = match action {
@@ -215,11 +219,11 @@ impl<'a> Review<'a> {
     fn carry_out(&mut self, action: Action) -> Result<Option<String>> {
         // The broker may have gone idle and left while the screen stood.
         self.client = Client::connect(self.state)?;
-        let (task, selection) = (self.task.name.clone(), self.selection());
+        let (task, digest, selection) = (self.task.name.clone(), self.digest.clone(), self.selection());
         let done = match action {
             Action::Discard if !self.has_picks() => {
                 self.client.call(async |broker| {
-                    broker.discard(DiscardRequest { task: task.clone(), ..Default::default() }).await
+                    broker.discard(DiscardRequest { task: task.clone(), digest, ..Default::default() }).await
                 })?;
                 return Ok(Some(format!("Discarded task {task}.")));
             }

@@ -6,7 +6,7 @@ use std::ops::Range;
 use leasefs_proto::v1::{Change, ChangeSet};
 use leasefs_schema::text::quote_path;
 
-use crate::output::changes::{full_path, needs_attention, remarks};
+use crate::output::changes::{FOLDER_MODE, full_path, needs_attention, remarks};
 use crate::output::style::Stream;
 
 pub enum Row {
@@ -100,6 +100,27 @@ impl Tree {
     pub fn toggle_pick(&mut self, items: Range<usize>) {
         let pick = self.picked[items.clone()].contains(&false);
         self.picked[items].fill(pick);
+    }
+
+    /// Where a file and a folder change places, that and all in the folder go together.
+    pub fn pick_what_belongs(&mut self) {
+        let is_swap = |change: &&Change| {
+            (change.old_mode == FOLDER_MODE) != (change.new_mode == FOLDER_MODE)
+                && change.old_mode.min(change.new_mode) > 0
+        };
+        for swap in self.items.iter().filter(is_swap) {
+            let is_part = |change: &Change| {
+                change.mount == swap.mount
+                    && change
+                        .path
+                        .strip_prefix(&swap.path[..])
+                        .is_some_and(|rest| rest.first().is_none_or(|&next| next == b'/'))
+            };
+            let parts: Vec<_> = (0..self.items.len()).filter(|&item| is_part(&self.items[item])).collect();
+            if parts.iter().any(|&item| self.picked[item]) {
+                parts.into_iter().for_each(|item| self.picked[item] = true);
+            }
+        }
     }
 
     pub fn toggle_folder(&mut self) {

@@ -134,10 +134,8 @@ impl<'a> Watch<'a> {
                 }
                 (_, Some(_)) => {}
                 (KeyCode::Char('q') | KeyCode::Esc, _) => return Ok(()),
-                (KeyCode::Down, _) => {
-                    (self.cursor, self.jumped) = ((self.cursor + 1).min(self.items.len().saturating_sub(1)), None)
-                }
-                (KeyCode::Up, _) => (self.cursor, self.jumped) = (self.cursor.saturating_sub(1), None),
+                (KeyCode::Down, _) => self.cursor = (self.cursor + 1).min(self.items.len().saturating_sub(1)),
+                (KeyCode::Up, _) => self.cursor = self.cursor.saturating_sub(1),
                 (KeyCode::Char('?' | ' '), _) => {}
                 _ if self.is_settling() => self.message = "The list has just changed; press it again.".into(),
                 _ => self.message = self.act(key, screen).unwrap_or_else(|failure| failure.first_line()),

@@ -9,8 +9,9 @@ use leasefs_schema::{Name, RelPath};
 use rustc_hash::{FxHashMap, FxHashSet};
 use rustix::fs::{AtFlags, Gid, Mode, OFlags, Stat, Uid, XattrFlags};
 
-use super::plan::{FEW, Plan, Step, StepError};
-use super::{Entry, Folder, Kind, is_executable};
+use super::Folder;
+use super::plan::{FEW, Plan, Step};
+use crate::store::{Entry, Kind, StepError, Store, is_executable};
 
 /// One path of a change set, in the store's terms.
 pub struct Edit<'a> {
@@ -188,7 +189,7 @@ impl<'a> Staging<'a> {
     /// Gives `file` the owner and the access control list of the file that it replaces.
     fn inherit(&self, file: &File, replaced: &RelPath) -> io::Result<()> {
         const ACL: &str = "system.posix_acl_access";
-        let Some((old, _)) = self.store.open_file(replaced)? else { return Ok(()) };
+        let Some((old, _)) = self.store.open_regular(replaced)? else { return Ok(()) };
         let owner = |file: &File| rustix::fs::fstat(file.as_fd()).map(|stat| (stat.st_uid, stat.st_gid));
         let (uid, gid) = owner(&old)?;
         if owner(file)? != (uid, gid) {

@@ -16,9 +16,9 @@ use rustix::fs::{AtFlags, Mode, OFlags, RenameFlags};
 use rustix::io::Errno;
 use serde::{Deserialize, Serialize};
 
-use super::folder::{path_of, unless_gone};
-use super::{Folder, Version};
+use super::{Folder, path_of, unless_gone};
 use crate::disk::if_present;
+use crate::store::{Kind, StepError, Store, Version};
 
 /// Up to this many files and folders are synced one by one; more, with their whole filesystem.
 pub(super) const FEW: usize = 32;
@@ -54,14 +54,6 @@ pub struct Plan {
     /// How many of them [`Plan::apply`] has run.
     #[serde(skip)]
     pub(super) applied: Cell<usize>,
-}
-
-#[derive(Debug, thiserror::Error)]
-pub enum StepError {
-    #[error("{0} changed on the host during the commit")]
-    Changed(RelPath),
-    #[error("{0}: {1}")]
-    Failed(RelPath, io::Error),
 }
 
 impl Plan {
@@ -159,7 +151,7 @@ impl Step {
     fn is_done(&self, store: &Folder) -> io::Result<bool> {
         Ok(match self {
             Self::Remove { path, .. } => store.stat(path)?.is_none(),
-            Self::RemoveFolder { path, .. } => store.stat(path)?.is_none_or(|entry| entry.kind != super::Kind::Folder),
+            Self::RemoveFolder { path, .. } => store.stat(path)?.is_none_or(|entry| entry.kind != Kind::Folder),
             Self::Place { staged, .. } => store.stat(staged)?.is_none(),
             Self::Swap { path, staged, old } => {
                 finish_exchange(store, staged, path)?;

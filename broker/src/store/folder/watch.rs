@@ -12,8 +12,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use rustix::event::EventfdFlags;
 use rustix::fs::inotify::{self, CreateFlags, ReadFlags, WatchFlags};
 
-use super::Folder;
-use super::folder::path_of;
+use super::{Folder, path_of};
 
 /// Past this many waiting names, looking at everything again is cheaper than remembering more.
 const MAX_PENDING: usize = 50_000;

@@ -1,4 +1,4 @@
-//! Runs the host's git so that it executes nothing else and reaches no network.
+//! Runs the host's git so that it runs no hook, and reaches no network unless it is told to.
 
 use std::ffi::{OsStr, OsString};
 use std::fs::File;
@@ -12,7 +12,7 @@ use rustix::fs::MemfdFlags;
 #[derive(Clone)]
 pub struct Git {
     git_dir: PathBuf,
-    env: Vec<(&'static str, OsString)>,
+    env: Vec<(String, OsString)>,
 }
 
 impl Git {
@@ -20,8 +20,8 @@ impl Git {
         Self { git_dir: git_dir.into(), env: Vec::new() }
     }
 
-    pub fn with_env(mut self, name: &'static str, value: impl AsRef<OsStr>) -> Self {
-        self.env.push((name, value.as_ref().into()));
+    pub fn with_env(mut self, name: impl Into<String>, value: impl AsRef<OsStr>) -> Self {
+        self.env.push((name.into(), value.as_ref().into()));
         self
     }
 
@@ -80,19 +80,23 @@ impl Git {
     fn command(&self, args: &[&str]) -> Command {
         let mut command = Command::new("git");
         let is_users_setup = |name: &str| {
-            ["GIT_CONFIG_GLOBAL", "GIT_CONFIG_SYSTEM", "GIT_CONFIG_NOSYSTEM", "GIT_EXEC_PATH"].contains(&name)
+            ["GIT_CONFIG_GLOBAL", "GIT_CONFIG_SYSTEM", "GIT_CONFIG_NOSYSTEM", "GIT_EXEC_PATH", "GIT_ASKPASS"]
+                .contains(&name)
+                || name.starts_with("GIT_SSH")
+                || name.starts_with("GIT_SSL")
         };
         for (name, _) in std::env::vars_os() {
             if name.to_str().is_some_and(|name| name.starts_with("GIT_") && !is_users_setup(name)) {
                 command.env_remove(name);
             }
         }
-        command.current_dir("/").stdin(Stdio::null()).envs(self.env.iter().cloned());
+        command.current_dir("/").stdin(Stdio::null());
         command
             .env("GIT_DIR", &self.git_dir)
             .env("GIT_NO_LAZY_FETCH", "1")
             .env("GIT_ALLOW_PROTOCOL", "")
-            .env("LC_ALL", "C");
+            .env("LC_ALL", "C")
+            .envs(self.env.iter().cloned());
         command.args(["--no-replace-objects", "--no-optional-locks"]);
         for setting in ["core.hooksPath=/dev/null", "core.fsmonitor=false", "log.showSignature=false"] {
             command.args(["-c", setting]);

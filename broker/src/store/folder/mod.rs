@@ -1,17 +1,20 @@
 //! A folder on the host. Every access is relative to its root descriptor and follows no symlink,
 //! so a folder swapped for a link leads nowhere.
 
+pub mod plan;
+pub mod staging;
+pub mod watch;
+
 use std::fs::File;
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
-use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
 use leasefs_schema::{Name, RelPath};
 use rustix::fs::{AtFlags, Dir, FileType, Mode, OFlags, ResolveFlags, Stat};
 use rustix::io::Errno;
 
-use super::{Entry, Kind, Version};
+use super::{Entry, Kind, Opened, Store, Version};
 use crate::time::Time;
 
 /// A folder's device and inode, which name it by whatever path it is reached.
@@ -42,42 +45,63 @@ impl Folder {
         Self::open(path, self.state_folder)
     }
 
-    pub fn path(&self) -> &Path {
-        &self.path
-    }
-
     /// False once another folder has taken this one's path.
     pub fn is_at_its_path(&self) -> bool {
         let opened = rustix::fs::fstat(&self.root).map(|stat| Identity(stat.st_dev, stat.st_ino));
         opened.ok().is_some_and(|opened| Identity::of(&self.path).is_ok_and(|named| named == opened))
     }
 
-    /// For messages, and for programs that need a path.
-    pub fn host_path(&self, path: &RelPath) -> PathBuf {
-        path.under(&self.path)
-    }
-
-    pub(super) fn open_beneath(&self, path: &RelPath, flags: OFlags, mode: Mode) -> rustix::io::Result<OwnedFd> {
+    fn open_beneath(&self, path: &RelPath, flags: OFlags, mode: Mode) -> rustix::io::Result<OwnedFd> {
         let path = if path.is_root() { b"." } else { path.as_bytes() };
         let resolve = ResolveFlags::BENEATH | ResolveFlags::NO_SYMLINKS;
         rustix::fs::openat2(&self.root, path, flags | OFlags::CLOEXEC, mode, resolve)
     }
 
-    pub(super) fn open_folder(&self, path: &RelPath) -> rustix::io::Result<OwnedFd> {
+    fn open_folder(&self, path: &RelPath) -> rustix::io::Result<OwnedFd> {
         self.open_beneath(path, OFlags::RDONLY | OFlags::DIRECTORY, Mode::empty())
     }
 
-    pub(super) fn open_parent(&self, path: &RelPath) -> rustix::io::Result<OwnedFd> {
+    fn open_parent(&self, path: &RelPath) -> rustix::io::Result<OwnedFd> {
         self.open_beneath(&path.parent().unwrap_or_default(), OFlags::PATH | OFlags::DIRECTORY, Mode::empty())
     }
 
-    pub fn stat(&self, path: &RelPath) -> io::Result<Option<Entry>> {
+    /// `None` unless a regular file is there.
+    pub fn open_regular(&self, path: &RelPath) -> io::Result<Option<(File, Entry)>> {
+        let flags = OFlags::RDONLY | OFlags::NONBLOCK | OFlags::NOCTTY;
+        let Some(opened) = unless_gone(self.open_beneath(path, flags, Mode::empty()))? else { return Ok(None) };
+        let entry = self.entry_of(&opened)?;
+        Ok((entry.kind == Kind::File).then(|| (opened.into(), entry)))
+    }
+
+    fn entry_of(&self, opened: impl AsFd) -> io::Result<Entry> {
+        Ok(self.entry(&rustix::fs::fstat(opened)?))
+    }
+
+    fn entry(&self, stat: &Stat) -> Entry {
+        let is_state = Identity(stat.st_dev, stat.st_ino) == self.state_folder;
+        if is_state { Entry { kind: Kind::Untouchable, ..entry(stat) } } else { entry(stat) }
+    }
+}
+
+impl Store for Folder {
+    fn path(&self) -> &Path {
+        &self.path
+    }
+
+    fn folder(&self) -> Option<&Folder> {
+        Some(self)
+    }
+
+    fn open_file(&self, path: &RelPath) -> io::Result<Option<(Opened, Entry)>> {
+        Ok(self.open_regular(path)?.map(|(file, entry)| (Opened::File(file.into()), entry)))
+    }
+
+    fn stat(&self, path: &RelPath) -> io::Result<Option<Entry>> {
         let opened = self.open_beneath(path, OFlags::PATH | OFlags::NOFOLLOW, Mode::empty());
         unless_gone(opened)?.map(|opened| self.entry_of(opened)).transpose()
     }
 
-    /// A folder that is gone is empty.
-    pub fn list(&self, path: &RelPath) -> io::Result<Vec<(Name, Entry)>> {
+    fn list(&self, path: &RelPath) -> io::Result<Vec<(Name, Entry)>> {
         let Some(opened) = unless_gone(self.open_folder(path))? else { return Ok(Vec::new()) };
         let mut folder = Dir::new(opened)?;
         let mut entries = Vec::new();
@@ -93,38 +117,7 @@ impl Folder {
         Ok(entries)
     }
 
-    /// `None` unless a regular file is there.
-    pub fn open_file(&self, path: &RelPath) -> io::Result<Option<(File, Entry)>> {
-        let flags = OFlags::RDONLY | OFlags::NONBLOCK | OFlags::NOCTTY;
-        let Some(opened) = unless_gone(self.open_beneath(path, flags, Mode::empty()))? else { return Ok(None) };
-        let entry = self.entry_of(&opened)?;
-        Ok((entry.kind == Kind::File).then(|| (opened.into(), entry)))
-    }
-
-    /// A regular file's first `limit` bytes.
-    pub fn read_file(&self, path: &RelPath, limit: u64) -> io::Result<Option<Vec<u8>>> {
-        let Some((file, entry)) = self.open_file(path)? else { return Ok(None) };
-        let mut bytes = Vec::new();
-        Self::read_at(&file, 0, entry.version.size.min(limit) as usize, &mut bytes)?;
-        Ok(Some(bytes))
-    }
-
-    /// Replaces `bytes` with up to `len` bytes of `file`, fewer only at its end.
-    pub fn read_at(file: &File, offset: u64, len: usize, bytes: &mut Vec<u8>) -> io::Result<()> {
-        bytes.resize(len, 0);
-        let mut filled = 0;
-        while filled < len {
-            match file.read_at(&mut bytes[filled..], offset + filled as u64)? {
-                0 => break,
-                read => filled += read,
-            }
-        }
-        bytes.truncate(filled);
-        Ok(())
-    }
-
-    /// `None` unless a symlink is there.
-    pub fn read_link(&self, path: &RelPath) -> io::Result<Option<Vec<u8>>> {
+    fn read_link(&self, path: &RelPath) -> io::Result<Option<Vec<u8>>> {
         let target =
             self.open_parent(path).and_then(|parent| rustix::fs::readlinkat(parent, path.file_name(), Vec::new()));
         match target {
@@ -132,36 +125,32 @@ impl Folder {
             target => Ok(unless_gone(target)?.map(|target| target.into_bytes())),
         }
     }
+}
 
-    pub fn entry_of(&self, opened: impl AsFd) -> io::Result<Entry> {
-        Ok(self.entry(&rustix::fs::fstat(opened)?))
-    }
-
-    #[allow(clippy::unnecessary_cast, reason = "the fields' types differ between architectures")]
-    fn entry(&self, stat: &Stat) -> Entry {
-        let kind = match FileType::from_raw_mode(stat.st_mode) {
-            FileType::RegularFile => Kind::File,
-            FileType::Directory if Identity(stat.st_dev, stat.st_ino) != self.state_folder => Kind::Folder,
-            FileType::Symlink => Kind::Symlink,
-            _ => Kind::Untouchable,
-        };
-        let version = Version {
-            ino: stat.st_ino,
-            size: stat.st_size as u64,
-            mtime: Time { secs: stat.st_mtime, nanos: stat.st_mtime_nsec as u32 },
-            ctime: Time { secs: stat.st_ctime, nanos: stat.st_ctime_nsec as u32 },
-        };
-        Entry { kind, mode: (stat.st_mode & 0o7777) as u16, links: stat.st_nlink as u32, version }
-    }
+#[allow(clippy::unnecessary_cast, reason = "the fields' types differ between architectures")]
+pub(super) fn entry(stat: &Stat) -> Entry {
+    let kind = match FileType::from_raw_mode(stat.st_mode) {
+        FileType::RegularFile => Kind::File,
+        FileType::Directory => Kind::Folder,
+        FileType::Symlink => Kind::Symlink,
+        _ => Kind::Untouchable,
+    };
+    let version = Version {
+        ino: stat.st_ino,
+        size: stat.st_size as u64,
+        mtime: Time { secs: stat.st_mtime, nanos: stat.st_mtime_nsec as u32 },
+        ctime: Time { secs: stat.st_ctime, nanos: stat.st_ctime_nsec as u32 },
+    };
+    Entry { kind, mode: (stat.st_mode & 0o7777) as u16, links: stat.st_nlink as u32, version }
 }
 
 /// A path to an open descriptor, for calls that take no descriptor.
-pub(super) fn path_of(opened: &OwnedFd) -> PathBuf {
+fn path_of(opened: &OwnedFd) -> PathBuf {
     format!("/proc/self/fd/{}", opened.as_raw_fd()).into()
 }
 
 /// A path is gone when it is missing, or when something on the way is no longer a folder.
-pub(super) fn unless_gone<T>(result: rustix::io::Result<T>) -> io::Result<Option<T>> {
+fn unless_gone<T>(result: rustix::io::Result<T>) -> io::Result<Option<T>> {
     match result {
         Err(Errno::NOENT | Errno::NOTDIR | Errno::LOOP | Errno::NXIO) => Ok(None),
         result => Ok(Some(result?)),
