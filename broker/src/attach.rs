@@ -1,4 +1,4 @@
-//! The attach socket: it takes a token and a FUSE device, and does nothing else.
+//! The attach socket: it takes a token, and a FUSE device or a sandbox's sockets, and does nothing else.
 
 use std::io;
 use std::os::fd::OwnedFd;
@@ -16,6 +16,7 @@ use rustix::fs::FileType;
 
 use crate::audit::{Entry, Kind};
 use crate::broker::Broker;
+use crate::egress;
 use crate::error::{Doing, Error, Result};
 use crate::fuse::{self, Asking, Session};
 use crate::task::{SharedWorkspace, Task};
@@ -39,6 +40,12 @@ pub fn serve_client(broker: &Broker, client: &UnixStream) -> io::Result<()> {
     let Some(frame) = socket::receive(client)? else { return Ok(()) };
     let request = AttachRequest::decode(frame.payload.as_slice())?;
     let answer = |event| socket::send(client, &AttachEvent { event: Some(event) }.encode_to_vec(), &[]);
+    if request.network {
+        let served = broker
+            .authorize(&Token::new(&request.token), &Default::default())
+            .and_then(|access| egress::serve(broker, access, client));
+        return served.or_else(|error| answer(Event::Ended(error.to_string())));
+    }
     let Attached { task, session, workspace, store } = match admit(broker, client, &request) {
         Ok(attached) => attached,
         Err(error) => return answer(Event::Ended(error.to_string())),

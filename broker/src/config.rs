@@ -3,13 +3,17 @@
 use std::collections::BTreeMap;
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::time::Duration;
 
+use leasefs_schema::TaskName;
 use leasefs_schema::units::{Period, Size};
 use serde::Deserialize;
 
+use crate::credential::Credential;
 use crate::disk::if_present;
 use crate::error::{Doing, Error, Result};
+use crate::monitor::rules::{Paths, Rule};
 use crate::store::named::EPHEMERAL;
 use crate::store::settings::Settings;
 
@@ -31,6 +35,10 @@ pub struct Config {
     pub stores: BTreeMap<String, Settings>,
     /// How much of remote files is kept on the disk.
     pub cache_bytes: Size,
+    pub credentials: BTreeMap<String, Arc<Credential>>,
+    pub labels: BTreeMap<TaskName, Paths>,
+    #[serde(rename = "rule")]
+    pub rules: Vec<Rule>,
 }
 
 /// The API on the network, for orchestrators. Files are PEM, relative to the state folder.
@@ -57,6 +65,9 @@ impl Default for Config {
             tcp: None,
             stores: BTreeMap::new(),
             cache_bytes: Size(4 << 30),
+            credentials: BTreeMap::new(),
+            labels: BTreeMap::new(),
+            rules: Vec::new(),
         }
     }
 }
@@ -86,13 +97,16 @@ impl Config {
             return Err(invalid(String::new(), "`cache_bytes` must be at least 64 MiB"));
         }
         for (name, settings) in &config.stores {
-            let is_usable = name.parse::<leasefs_schema::TaskName>().is_ok() && name != EPHEMERAL;
+            let is_usable = name.parse::<TaskName>().is_ok() && name != EPHEMERAL;
             let checked = if is_usable {
                 settings.address().map(drop)
             } else {
                 Err("choose a name of letters, digits, `-` and `_`, but not `ephemeral`".into())
             };
             checked.map_err(|problem| invalid(format!(", store {name:?}"), &problem))?;
+        }
+        for rule in &config.rules {
+            rule.check(&config.labels).map_err(|problem| invalid(format!(", rule {:?}", rule.name), problem))?;
         }
         Ok(config)
     }

@@ -2,8 +2,8 @@
 //! overlays, and commits what passes the gate. It prints nothing.
 //!
 //! From the outside in, each layer using only those after it:
-//! `serve` → `api`, `attach` → `broker` → `gate` → `snapshots` → `task` → `fuse` → `workspace` → `audit`,
-//! `source` → `git` → `overlay` → `store`.
+//! `serve` → `api`, `attach` → `egress` → `broker` → `gate` → `snapshots` → `task` → `fuse` → `workspace` →
+//! `source` → `monitor` → `audit`, `git` → `overlay` → `store`.
 //!
 //! Locks are taken in this order: a family of tasks, a task's work before its delegates', the stores being committed to, its workspaces by
 //! mount. The registry, the database, meters and the descriptor cache are held only briefly, and
@@ -15,9 +15,11 @@ mod attach;
 mod audit;
 mod broker;
 mod config;
+mod credential;
 mod database;
 mod descriptors;
 mod disk;
+mod egress;
 mod error;
 mod fuse;
 mod gate;
@@ -26,6 +28,7 @@ mod lease;
 mod listeners;
 mod merge;
 mod metrics;
+mod monitor;
 mod notice;
 mod outline;
 mod overlay;

@@ -7,7 +7,7 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
 use leasefs_schema::text::quote_path;
-use leasefs_schema::{Mount, Policy};
+use leasefs_schema::{Mount, Network, Policy};
 use parking_lot::Mutex;
 
 use crate::disk;
@@ -45,8 +45,7 @@ impl Notice {
                 rights.extend((!shown.is_empty()).then(|| format!("  {key} = {shown:?}\n")));
             }
         }
-        disk::create_private_folder(&self.folder)?;
-        fs::set_permissions(&self.folder, Permissions::from_mode(0o755))?;
+        self.make_folder()?;
         let mut text = self.text.lock();
         text.0.insert(mount.name.clone(), rights);
         text.1.clear();
@@ -68,10 +67,38 @@ impl Notice {
         let mut text: String = [INTRODUCTION].into_iter().chain(rights.values().map(String::as_str)).collect();
         text += if refusals.is_empty() { "" } else { "\nRefused, the newest last\n" };
         text.extend(refusals.iter().map(|line| format!("  {line}\n")));
-        let draft = self.folder.with_extension("draft");
+        self.publish(leasefs_proto::RIGHTS_FILE, &text)
+    }
+
+    pub fn set_authorities(&self, bundle: &str) -> io::Result<()> {
+        let _text = self.text.lock();
+        self.make_folder().and_then(|()| self.publish(leasefs_proto::AUTHORITIES_FILE, bundle))
+    }
+
+    pub fn set_network(&self, network: &Network) {
+        let mut text = self.text.lock();
+        let rules =
+            toml::to_string(network).unwrap_or_default().lines().map(|line| format!("  {line}\n")).collect::<String>();
+        let rules = if network.is_open() {
+            format!("\nNetwork, through $HTTPS_PROXY\n{rules}")
+        } else {
+            "\nNo network\n".into()
+        };
+        if text.0.insert("~network".into(), rules.clone()) != Some(rules) {
+            // The proxy also gives its reason with each refusal.
+            self.write(&text).ok();
+        }
+    }
+
+    fn make_folder(&self) -> io::Result<()> {
+        disk::create_private_folder(&self.folder)?;
+        fs::set_permissions(&self.folder, Permissions::from_mode(0o755))
+    }
+
+    fn publish(&self, name: &str, text: &str) -> io::Result<()> {
+        let (draft, path) = (self.folder.with_extension("draft"), self.folder.join(name));
         fs::write(&draft, text)?;
         fs::set_permissions(&draft, Permissions::from_mode(0o644))?;
-        let path = self.folder.join(leasefs_proto::RIGHTS_FILE);
         // A rename over a file makes ext4 write it out, which would slow every refusal down.
         match rustix::fs::renameat_with(
             rustix::fs::CWD,

@@ -39,7 +39,7 @@ pub fn serve(state: StateFolder, lifetime: Lifetime) -> Result<()> {
     setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit }).ok();
     // A caller on the network could not start it again.
     let idle_exit = (lifetime == Lifetime::OnDemand && config.tcp.is_none()).then_some(config.idle_exit.0);
-    let broker = Arc::new(Broker::open(state, config)?);
+    let broker = Broker::open(state, config)?;
     // Dropping the runtime waits for calls that are under way, so a commit is never cut short.
     let runtime =
         tokio::runtime::Builder::new_current_thread().enable_all().build().doing(|| "start the broker".into())?;

@@ -193,6 +193,7 @@ pub fn open(work: &Work, name: &str, mount: &Mount) -> Result<Workspace> {
 
 /// Returns the snapshot that takes the rollback back.
 pub fn roll_back(work: &mut Work, name: &str) -> Result<Snapshot> {
+    work.task.check_is_not_evidence()?;
     let mut steps = Vec::new();
     for mount in work.mounts() {
         let earlier = open(work, name, &mount)?;

@@ -7,6 +7,7 @@ use leasefs_schema::{Mount, Name, Operation, Place, Policy, RelPath, Secrecy};
 use rustc_hash::FxHashMap;
 
 use crate::git::{GitFolders, GitSettings, Repositories, Route, Sensitivity};
+use crate::monitor::Subject;
 use crate::store::{Entry, Kind, Opened, SharedStore, Store};
 
 /// A file with a key's name that is larger than this is hidden unread.
@@ -32,6 +33,7 @@ struct Screen {
     policy: Arc<Policy>,
     pins: FxHashMap<RelPath, blake3::Hash>,
     repositories: Repositories,
+    subject: Arc<Subject>,
 }
 
 pub struct Source {
@@ -71,7 +73,10 @@ impl Screen {
     /// How sensitive a path in git's history is.
     fn judge(&mut self, path: &RelPath) -> io::Result<Sensitivity> {
         let place = self.policy.place(path);
-        if place.decide(Operation::Read { folder: false }).is_err() || self.policy.cite_ask(&place).is_some() {
+        if place.decide(Operation::Read { folder: false }).is_err()
+            || self.policy.cite_ask(&place).is_some()
+            || self.subject.monitor.is_labelled(&self.store.host_path(path))
+        {
             return Ok(Sensitivity::Forbidden);
         }
         if place.secrecy(false) == Secrecy::Public {
@@ -84,7 +89,13 @@ impl Screen {
 
 impl Source {
     /// `call` is the rules of a delegated call, which narrow the mount's.
-    pub fn new(store: SharedStore, mount: &Mount, call: Vec<Mount>, git: GitSettings) -> io::Result<Self> {
+    pub fn new(
+        store: SharedStore,
+        mount: &Mount,
+        call: Vec<Mount>,
+        git: GitSettings,
+        subject: Arc<Subject>,
+    ) -> io::Result<Self> {
         let mut pins: FxHashMap<_, _> = FxHashMap::default();
         for (path, pin) in mount.layers().chain(&call).flat_map(|layer| &layer.pin) {
             let hash = blake3::Hash::from_hex(pin.hex()).map_err(io::Error::other)?;
@@ -95,15 +106,24 @@ impl Source {
             }
         }
         let policy = Arc::new(Policy::for_call(mount, &call).map_err(io::Error::other)?);
-        let screen = Screen { store, policy, pins, repositories: Repositories::default() };
+        let screen = Screen { store, policy, pins, repositories: Repositories::default(), subject };
         Ok(Self { screen, git: GitFolders::new(git), call })
     }
 
     /// Which git objects may be lent is worked out again too.
     pub fn set_rules(&mut self, mount: &Mount) -> io::Result<()> {
         self.screen.policy = Arc::new(Policy::for_call(mount, &self.call).map_err(io::Error::other)?);
-        self.git.set_rules(serde_json::to_string(mount)?);
+        self.git.set_rules(Self::rules_key(mount, self.subject())?);
         Ok(())
+    }
+
+    /// All that decides which git objects may be lent.
+    pub fn rules_key(mount: &Mount, subject: &Subject) -> io::Result<String> {
+        Ok(serde_json::to_string(mount)? + &subject.monitor.fingerprint())
+    }
+
+    pub fn subject(&self) -> &Subject {
+        &self.screen.subject
     }
 
     pub fn call(&self) -> &[Mount] {

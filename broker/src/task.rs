@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
 use std::time::{Duration, Instant};
 
 use leasefs_schema::{Claims, Manifest, Mount, Policy, RelPath, TaskName};
@@ -10,12 +11,14 @@ use parking_lot::{Mutex, MutexGuard};
 
 use crate::asks::Asks;
 use crate::audit::{Audit, Entry, Trail};
-use crate::database::TaskRow;
+use crate::credential::Credential;
+use crate::database::{Origin, TaskRow};
 use crate::disk::if_present;
 use crate::error::{Doing, Error, Result};
 use crate::fuse::Session;
 use crate::git::GitSettings;
 use crate::lease::{Lease, Terms};
+use crate::monitor::{Monitor, Subject};
 use crate::notice::Notice;
 use crate::overlay::Overlay;
 use crate::progress::Progress;
@@ -57,6 +60,15 @@ impl Grant {
     }
 }
 
+/// What all tasks of a broker use.
+pub struct Services {
+    pub state: StateFolder,
+    pub stores: Arc<Stores>,
+    pub audit: Arc<Audit>,
+    pub monitor: Arc<Monitor>,
+    pub credentials: BTreeMap<String, Arc<Credential>>,
+}
+
 pub struct Task {
     pub id: String,
     pub name: TaskName,
@@ -66,6 +78,13 @@ pub struct Task {
     pub asks: Arc<Asks>,
     pub notice: Arc<Notice>,
     pub progress: Progress,
+    pub subject: Arc<Subject>,
+    /// The config's, and those that were lent to it.
+    pub credentials: Mutex<BTreeMap<String, Arc<Credential>>>,
+    /// What it and its delegates have sent and received, once a sandbox has asked.
+    pub traffic: AtomicU64,
+    /// Rung when its lease or its rules have changed.
+    pub changed: tokio::sync::Notify,
     /// The task that it was delegated from, unless that was discarded.
     pub parent: Option<Arc<Task>>,
     /// Shared with all its relatives. Held, before any work lock, while one's grant changes.
@@ -109,15 +128,22 @@ pub struct Work<'a> {
 }
 
 impl Task {
-    pub fn new(
-        state: &StateFolder,
-        stores: &Arc<Stores>,
-        audit: &Arc<Audit>,
-        grant: Grant,
-        parent: Option<Arc<Self>>,
-    ) -> Self {
-        let is_revoked = grant.row.revoked || grant.row.parent.is_some() != parent.is_some();
-        Self {
+    pub fn new(services: &Services, grant: Grant, parent: Option<Arc<Self>>) -> Result<Self> {
+        let Services { state, stores, audit, monitor, credentials } = services;
+        let origin = Origin { id: grant.row.id.clone(), name: grant.row.name.to_string() };
+        let subject = Subject::load(
+            monitor,
+            origin,
+            &grant.claims.manifest,
+            parent.as_ref().map(|parent| parent.subject.clone()),
+        )?;
+        let is_revoked =
+            grant.row.revoked || grant.row.parent.is_some() != parent.is_some() || subject.is_quarantined();
+        Ok(Self {
+            subject: subject.into(),
+            credentials: credentials.clone().into(),
+            traffic: 0.into(),
+            changed: Default::default(),
             id: grant.row.id.clone(),
             name: grant.row.name.clone(),
             folder: state.task(&grant.row.id),
@@ -139,7 +165,22 @@ impl Task {
             grant: Mutex::new(Arc::new(grant)),
             loaded: Mutex::default(),
             sessions: Mutex::default(),
+        })
+    }
+
+    /// One that was lent to it or to a task that it was delegated from, else the config's.
+    pub fn credential(&self, name: &str) -> Option<Arc<Credential>> {
+        self.lineage().find_map(|task| task.credentials.lock().get(name).cloned())
+    }
+
+    pub fn check_is_not_evidence(&self) -> Result<()> {
+        if !self.subject.is_quarantined() {
+            return Ok(());
         }
+        let name = &self.name;
+        Err(Error::Denied(format!(
+            "task {name} is quarantined, so its work is kept as it is\n`leasefs diff {name}` shows it, and `leasefs discard {name} --quarantined` deletes it."
+        )))
     }
 
     pub fn grant(&self) -> Arc<Grant> {
@@ -181,7 +222,15 @@ impl Task {
 
     /// Has each mount's keeper look at the lease again.
     pub fn wake_sessions(&self) {
+        self.changed.notify_waiters();
         self.sessions().iter().for_each(|(_, session)| session.inbox.ring());
+    }
+
+    /// The keepers would call a quarantine a revocation.
+    pub fn announce_ending(&self) {
+        if let Err(reason) = self.check_is_not_evidence() {
+            self.sessions().iter().for_each(|(_, session)| session.end(&reason.to_string()));
+        }
     }
 
     /// Waits until its kernels have dropped what is stale, or what a pause has taken from them.
@@ -308,14 +357,19 @@ impl Work<'_> {
             let git = GitSettings {
                 seeds: self.task.folder.join("git").join(&mount.name),
                 histories: self.task.state.histories(),
-                rules: serde_json::to_string(mount)?,
+                rules: Source::rules_key(mount, &self.task.subject)?,
                 trust_history: mount.layers().all(|layer| layer.git_history),
                 owner: (0, 0),
             };
             let manifest = &self.grant.claims.manifest;
             let trail =
                 Trail::new(self.task.audit.clone(), self.task.name.as_str(), &manifest.agent, manifest.quota.files);
-            Ok(Workspace::new(overlay, Source::new(store, mount, call, git)?, trail, !mount.is_implicit()))
+            Ok(Workspace::new(
+                overlay,
+                Source::new(store, mount, call, git, self.task.subject.clone())?,
+                trail,
+                !mount.is_implicit(),
+            ))
         };
         load().doing(|| format!("open {} for task {}", mount.store, self.task.name))
     }
@@ -383,6 +437,7 @@ impl Work<'_> {
     /// Call [`Work::wait_until_unmounted`] first.
     pub fn replace_grant(&mut self, grant: Grant) {
         self.loaded.unload();
+        self.task.subject.follow(&grant.claims.manifest);
         *self.task.meter.lock() = grant.meter(self.task.parent.as_deref());
         self.task.lease.change(|terms| *terms = Terms { freeze: terms.freeze, ..grant.row.terms });
         self.grant = Arc::new(grant);
@@ -391,8 +446,10 @@ impl Work<'_> {
 
     /// Changes the rules of the present grant, under running mounts too.
     pub fn amend_grant(&mut self, grant: Grant) -> Result<()> {
+        self.task.subject.follow(&grant.claims.manifest);
         let earlier = std::mem::replace(&mut self.grant, Arc::new(grant));
         *self.task.grant.lock() = self.grant.clone();
+        self.task.changed.notify_waiters();
         let mounts = self.grant.claims.manifest.mounts.iter().zip(&earlier.claims.manifest.mounts);
         let applied = mounts.filter(|(new, old)| new != old).try_for_each(|(mount, _)| {
             let Some(workspace) = self.loaded.workspaces.get(&mount.name) else { return Ok(()) };

@@ -197,5 +197,11 @@ pub fn for_task(task: &Task, records: &[Value], pending: &ChangeSet, here: &Path
             text += &list(key, paths.iter().map(naming), "");
         }
     }
+    let is_request = |record: &&Value| {
+        record["kind"] == "network" && !matches!(record["action"].as_str(), Some("connect" | "publish"))
+    };
+    let hosts: BTreeSet<_> =
+        records.iter().filter(is_request).filter_map(|record| record["path"].as_str()?.split('/').next()).collect();
+    text.extend((!hosts.is_empty()).then(|| format!("\n[network]\n{}", list("allow", hosts, ""))));
     text
 }

@@ -25,6 +25,33 @@ const PASSED: [&str; 14] = [
 ];
 const LOCALE_CATEGORIES: [&str; 7] = ["ALL", "COLLATE", "CTYPE", "MESSAGES", "MONETARY", "NUMERIC", "TIME"];
 
+const PROXY_VARIABLES: [&str; 4] = ["HTTP_PROXY", "HTTPS_PROXY", "http_proxy", "https_proxy"];
+const AUTHORITY_VARIABLES: [&str; 8] = [
+    "SSL_CERT_FILE",
+    "AWS_CA_BUNDLE",
+    "CARGO_HTTP_CAINFO",
+    "CURL_CA_BUNDLE",
+    "GIT_SSL_CAINFO",
+    "NODE_EXTRA_CA_CERTS",
+    "PIP_CERT",
+    "REQUESTS_CA_BUNDLE",
+];
+/// Stands for a credential. Claude Code knows a key by its last 20 characters, which is all of this.
+pub const PLACEHOLDER: &str = "leasefs-placeholder0";
+
+/// What leads programs to the broker's proxy, and has them trust it.
+pub fn for_proxy() -> Vec<(&'static str, OsString)> {
+    let proxy = format!("http://127.0.0.1:{}", leasefs_proto::PROXY_PORT);
+    let authorities = format!("{}/{}", leasefs_sandbox::NOTICE_FOLDER, leasefs_proto::AUTHORITIES_FILE);
+    let settings: [(&[_], &str); 4] = [
+        (&PROXY_VARIABLES, &proxy),
+        (&AUTHORITY_VARIABLES, &authorities),
+        (&["NO_PROXY", "no_proxy"], "localhost,127.0.0.1,::1"),
+        (&["NODE_USE_ENV_PROXY"], "1"),
+    ];
+    settings.into_iter().flat_map(|(names, value)| names.iter().map(move |name| (*name, value.into()))).collect()
+}
+
 pub fn home() -> Option<PathBuf> {
     std::env::home_dir().filter(|home| home.is_absolute())
 }
@@ -38,7 +65,7 @@ pub fn user_name() -> String {
 }
 
 /// The command's whole environment. `asked` holds `NAME` or `NAME=VALUE`; later entries win.
-pub fn for_command(fixed: &[(&str, &OsStr)], asked: &[OsString]) -> Vec<(OsString, OsString)> {
+pub fn for_command(fixed: &[(&str, OsString)], asked: &[OsString]) -> Vec<(OsString, OsString)> {
     let is_passed = |name: &str| {
         PASSED.contains(&name)
             || toolchains::is_setting(name)

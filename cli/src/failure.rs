@@ -23,6 +23,12 @@ pub struct Failure {
     code: Option<u8>,
 }
 
+impl std::fmt::Display for Failure {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        f.write_str(&self.message)
+    }
+}
+
 impl Failure {
     pub fn new(message: impl Into<String>) -> Self {
         Self { message: message.into(), code: None }

@@ -10,6 +10,7 @@ mod environment;
 mod failure;
 mod input;
 mod output;
+mod profiles;
 mod screens;
 mod toolchains;
 

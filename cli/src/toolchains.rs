@@ -31,7 +31,7 @@ const CARGO: Known = Known {
     caches: &["registry", "git"],
 };
 
-const KNOWN: [Known; 14] = [
+const KNOWN: [Known; 15] = [
     CARGO,
     Known {
         moved_by: &[("RUSTUP_HOME", "")],
@@ -50,6 +50,7 @@ const KNOWN: [Known; 14] = [
     cache(&[("UV_CACHE_DIR", ""), ("XDG_CACHE_HOME", "uv")], ".cache/uv", ALL),
     cache(&[("PIP_CACHE_DIR", ""), ("XDG_CACHE_HOME", "pip")], ".cache/pip", ALL),
     programs(&[("XDG_DATA_HOME", "pipx")], ".local/share/pipx", &["venvs", "shared"]),
+    programs(&[], ".local/share/claude", &["versions"]),
     programs(&[], ".local/bin", ALL),
     programs(&[], ".local/lib", &["python*", "node_modules"]),
     programs(&[("GOROOT", "")], ".local/go", ALL),

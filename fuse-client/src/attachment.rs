@@ -29,13 +29,17 @@ pub enum News {
 
 /// The broker serves the mount for as long as this is open. It turns readable when there is
 /// news or the mount ends.
-pub struct Attachment(UnixStream);
+pub struct Attachment(pub(crate) UnixStream);
 
 impl Attachment {
     /// Shows the token. The answer is read by [`Attachment::accepted`], so requests can overlap.
     pub fn request(attach_socket: &Path, token: &str, mount: &str, owner: Owner) -> Result<Self, MountError> {
+        let Owner { uid, gid } = owner;
+        Self::send(attach_socket, AttachRequest { token: token.into(), mount: mount.into(), uid, gid, network: false })
+    }
+
+    pub(crate) fn send(attach_socket: &Path, request: AttachRequest) -> Result<Self, MountError> {
         let socket = socket::connect(attach_socket)?;
-        let request = AttachRequest { token: token.into(), mount: mount.into(), uid: owner.uid, gid: owner.gid };
         socket::send(&socket, &request.encode_to_vec(), &[])?;
         Ok(Self(socket))
     }
@@ -58,7 +62,7 @@ impl Attachment {
         }
     }
 
-    fn next_event(&self) -> Result<Event, MountError> {
+    pub(crate) fn next_event(&self) -> Result<Event, MountError> {
         let Some(frame) = socket::receive(&self.0)? else {
             return Err(MountError::Ended("the broker is gone; what the task wrote is kept".into()));
         };

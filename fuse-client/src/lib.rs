@@ -6,9 +6,12 @@ mod attachment;
 mod device;
 mod error;
 mod foreground;
+mod line;
 
 pub use attachment::{Attachment, News, Owner};
 pub use device::Device;
 pub use error::MountError;
 pub use foreground::{MountArgs, read_token};
 pub use leasefs_proto::socket;
+pub use leasefs_proto::v1::sandbox_event::Stopped;
+pub use line::Line;

@@ -14,3 +14,8 @@ pub const CONTROL_SOCKET: &str = "control.sock";
 pub const ATTACH_SOCKET: &str = "attach.sock";
 /// The one file in the folder that a task's `notice` names.
 pub const RIGHTS_FILE: &str = "rights.txt";
+
+/// Where the broker's proxy listens, on a sandbox's loopback. It is above the ports that Linux hands out.
+pub const PROXY_PORT: u16 = 61080;
+/// In a task's notice folder: the host's certificate authorities, and the sandbox's own.
+pub const AUTHORITIES_FILE: &str = "authorities.pem";

@@ -3,16 +3,21 @@
 use std::convert::Infallible;
 use std::fs;
 use std::io;
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::{UnixListener, UnixStream};
+use std::time::{Duration, Instant};
 
-use leasefs_fuse_client::{Attachment, News};
+use leasefs_fuse_client::{Attachment, Line, News, Stopped};
 use rustix::event::{PollFd, PollFlags};
 use rustix::process::{Pid, PidfdFlags, Signal, WaitOptions};
 
 use crate::error::{Result, Step};
-use crate::messages::{Report, send};
-use crate::{leader, syscalls};
+use crate::leader::Confinement;
+use crate::messages::{Limits, Report, receive, send};
+use crate::sentry::Sentry;
+use crate::{leader, memory, syscalls};
+
+const MEASURING_INTERVAL: Duration = Duration::from_millis(100);
 
 /// One `run`, and the process that leads its command.
 struct Guest {
@@ -21,58 +26,105 @@ struct Guest {
     leader_exit: OwnedFd,
 }
 
-pub fn supervise(listener: UnixListener, attachments: Vec<Attachment>) -> Result<Infallible> {
-    let mut guests: Vec<Guest> = Vec::new();
-    let mut paused = vec![false; attachments.len()];
-    loop {
-        let was_paused = paused.contains(&true);
-        // A command that joins during a pause waits at the door.
-        let mut waits = vec![PollFd::new(
-            &listener,
-            if was_paused && !guests.is_empty() { PollFlags::empty() } else { PollFlags::IN },
-        )];
-        waits.extend(attachments.iter().map(|attachment| PollFd::new(attachment, PollFlags::IN)));
-        waits.extend(guests.iter().flat_map(|guest| {
-            [PollFd::new(&guest.socket, PollFlags::RDHUP), PollFd::new(&guest.leader_exit, PollFlags::IN)]
-        }));
-        rustix::io::retry_on_intr(|| rustix::event::poll(&mut waits, None)).step("wait in the sandbox")?;
-        let ready: Vec<bool> = waits.iter().map(|wait| !wait.revents().is_empty()).collect();
-        let (mounts_changed, guests_done) = ready[1..].split_at(attachments.len());
+pub struct Connections {
+    pub listener: UnixListener,
+    pub attachments: Vec<Attachment>,
+    pub line: Line,
+}
 
-        if let Some(index) = mounts_changed.iter().position(|&changed| changed) {
-            let change = match attachments[index].next_news() {
-                Ok(change) => change,
-                Err(reason) => {
-                    signal_everything(Signal::KILL);
-                    leave(&guests, &Report::Ended(reason.to_string()), (listener, attachments));
+/// What has turned ready, the most urgent first.
+#[derive(Clone, Copy)]
+enum Wake {
+    Mount(usize),
+    Door,
+    Guest(usize),
+    Line,
+    NewSentry,
+    Sentry(usize),
+}
+
+pub fn supervise(connections: Connections, limits: &Limits) -> Result<Infallible> {
+    let (mut guests, mut sentries): (Vec<Guest>, Vec<Sentry>) = Default::default();
+    let (recruits, recruiting) = UnixStream::pair().step("make a socket")?;
+    let mut paused = vec![false; connections.attachments.len()];
+    let mut measured = Instant::now();
+    loop {
+        let (Connections { listener, attachments, line }, was_paused) = (&connections, paused.contains(&true));
+        let mut sources: Vec<_> = attachments
+            .iter()
+            .enumerate()
+            .map(|(index, mount)| (Wake::Mount(index), mount.as_fd(), PollFlags::IN))
+            .collect();
+        // A command that joins during a pause waits at the door.
+        sources.extend((!was_paused || guests.is_empty()).then(|| (Wake::Door, listener.as_fd(), PollFlags::IN)));
+        sources.extend(guests.iter().enumerate().flat_map(|(index, guest)| {
+            [
+                (Wake::Guest(index), guest.socket.as_fd(), PollFlags::RDHUP),
+                (Wake::Guest(index), guest.leader_exit.as_fd(), PollFlags::IN),
+            ]
+        }));
+        let watched = sentries.iter().enumerate().map(|(index, sentry)| (Wake::Sentry(index), sentry.listener.as_fd()));
+        let chores = [(Wake::Line, line.as_fd()), (Wake::NewSentry, recruits.as_fd())].into_iter().chain(watched);
+        sources.extend(chores.map(|(chore, source)| (chore, source, PollFlags::IN)));
+        let mut waits: Vec<_> = sources.iter().map(|(_, source, flags)| PollFd::new(source, *flags)).collect();
+        let timeout = limits.memory.and_then(|_| MEASURING_INTERVAL.try_into().ok());
+        rustix::io::retry_on_intr(|| rustix::event::poll(&mut waits, timeout.as_ref())).step("wait in the sandbox")?;
+        let ready = sources
+            .iter()
+            .zip(&waits)
+            .map(|((wake, ..), wait)| (*wake, wait.revents()))
+            .find(|(_, events)| !events.is_empty());
+
+        let mut outcome = match ready {
+            None => Ok(()),
+            Some((Wake::Mount(index), _)) => attachments[index].next_news().map(|news| {
+                let (report, signal) = match news {
+                    News::Paused(reason) => (Report::Paused(reason), Some(Signal::STOP)),
+                    News::Resumed => (Report::Resumed, Some(Signal::CONT)),
+                    News::Asking(question) => (Report::Asking(question), None),
+                };
+                paused[index] = signal.map_or(paused[index], |signal| signal == Signal::STOP);
+                if signal.is_none() || paused.contains(&true) != was_paused {
+                    signal.into_iter().for_each(signal_everything);
+                    guests.iter().for_each(|guest| drop(send(&guest.socket, &report, &[])));
                 }
-            };
-            let (report, signal) = match change {
-                News::Paused(reason) => (Report::Paused(reason), Some(Signal::STOP)),
-                News::Resumed => (Report::Resumed, Some(Signal::CONT)),
-                News::Asking(question) => (Report::Asking(question), None),
-            };
-            paused[index] = signal.map_or(paused[index], |signal| signal == Signal::STOP);
-            if signal.is_none() || paused.contains(&true) != was_paused {
-                signal.into_iter().for_each(signal_everything);
-                guests.iter().for_each(|guest| drop(send(&guest.socket, &report, &[])));
+            }),
+            Some((Wake::Door, _)) => {
+                let (socket, _) = listener.accept().step("let a command in")?;
+                let Some(leader) = syscalls::fork().step("start a command")? else {
+                    drop((connections, guests, sentries, recruits));
+                    leader::lead(socket, &Confinement { limits, recruiting });
+                };
+                let leader_exit = rustix::process::pidfd_open(leader, PidfdFlags::empty()).step("watch a command")?;
+                guests.push(Guest { socket, leader, leader_exit });
+                Ok(())
             }
-        } else if ready[0] {
-            let (socket, _) = listener.accept().step("let a command in")?;
-            let Some(leader) = syscalls::fork().step("start a command")? else {
-                drop((listener, attachments, guests));
-                leader::lead(socket);
-            };
-            let leader_exit = rustix::process::pidfd_open(leader, PidfdFlags::empty()).step("watch a command")?;
-            guests.push(Guest { socket, leader, leader_exit });
-        } else if let Some(index) = guests_done.iter().position(|&done| done) {
-            let guest = guests.remove(index / 2);
-            if guests.is_empty() {
-                signal_everything(Signal::KILL);
-                leave(&[guest], &Report::Left { others_remain: false }, (listener, attachments));
+            Some((Wake::Guest(index), _)) => {
+                let guest = guests.remove(index);
+                if guests.is_empty() {
+                    leave(&[guest], &Report::Left { others_remain: false }, connections);
+                }
+                kill_all_but(&guests).step("end a command's processes")?;
+                send(&guest.socket, &Report::Left { others_remain: true }, &[]).ok();
+                Ok(())
             }
-            kill_all_but(&guests).step("end a command's processes")?;
-            send(&guest.socket, &Report::Left { others_remain: true }, &[]).ok();
+            Some((Wake::Line, _)) => line.serve().map(drop),
+            Some((Wake::NewSentry, _)) => {
+                let ((errno, programs), mut listeners) = receive(&recruits).step("take a command's filter")?;
+                sentries.extend(listeners.pop().map(|listener| Sentry { listener, errno, programs }));
+                Ok(())
+            }
+            Some((Wake::Sentry(index), events)) if events.contains(PollFlags::IN) => sentries[index].serve(line),
+            Some((Wake::Sentry(index), _)) => Ok(drop(sentries.remove(index))),
+        };
+        if let Some(limit) = limits.memory.filter(|_| measured.elapsed() >= MEASURING_INTERVAL) {
+            let mut killed = memory::enforce(limit).into_iter();
+            outcome =
+                outcome.and_then(|()| killed.try_for_each(|(name, pid)| line.report(Stopped::OutOfMemory(name), pid)));
+            measured = Instant::now();
+        }
+        if let Err(reason) = outcome {
+            leave(&guests, &Report::Ended(reason.to_string()), connections);
         }
     }
 }
@@ -83,7 +135,8 @@ fn signal_everything(signal: Signal) {
 }
 
 /// Lets go of the mounts only when every process is dead, and so has written its mapped pages back.
-fn leave(guests: &[Guest], report: &Report, connections: (UnixListener, Vec<Attachment>)) -> ! {
+fn leave(guests: &[Guest], report: &Report, connections: Connections) -> ! {
+    signal_everything(Signal::KILL);
     while rustix::io::retry_on_intr(|| rustix::process::wait(WaitOptions::empty())).is_ok() {}
     drop(connections);
     for guest in guests {

@@ -6,14 +6,15 @@ use std::os::fd::AsFd;
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::process::ExitCode;
 
-use leasefs_fuse_client::{Attachment, Device, Owner};
+use leasefs_fuse_client::{Attachment, Device, Line, Owner};
 use rustix::mount::MountPropagationFlags;
 use rustix::process::{DumpableBehavior, Gid, Signal, Uid, WaitOptions};
 use rustix::thread::{CapabilitySet, CapabilitySets};
 
 use crate::error::{Result, SandboxError, Step};
+use crate::init::Connections;
 use crate::messages::{Progress, Spec, receive, send};
-use crate::{client, init, root, syscalls};
+use crate::{client, init, root, syscalls, walls};
 
 /// The program that calls [`crate::Sandbox::launch`] must hand over to [`launcher_main`], before it
 /// starts any thread, when this is its first argument.
@@ -46,12 +47,14 @@ fn launch(control: &UnixStream) -> Result<Infallible> {
     // A device must be opened inside the user namespace, and while this is still the host's user.
     let devices = spec.mounts.iter().map(|_| Device::open()).collect::<Result<Vec<_>, _>>()?;
     attachments.iter().try_for_each(|attachment| attachment.accepted().map(drop))?;
+    // Only now, since it replaces the authority that a running sandbox of the task would trust.
+    let line = Line::request(&spec.attach_socket, &spec.token)?;
     let notice = root::take_notice(&spec.notice).step("open the task's notice")?;
     syscalls::leave_session_keyring().step("leave the session keyring")?;
     become_user(owner, was_root).step("change to the sandbox's user")?;
 
     if let Some(init) = syscalls::fork().step("start the sandbox's init")? {
-        drop((listener, attachments, devices));
+        drop((listener, attachments, devices, line));
         rustix::io::retry_on_intr(|| rustix::process::waitpid(Some(init), WaitOptions::empty())).ok();
         std::process::exit(0);
     }
@@ -60,9 +63,12 @@ fn launch(control: &UnixStream) -> Result<Infallible> {
     root::enter(&spec, owner, notice)?;
     root::mount_workspaces(&spec, owner, devices, &attachments)?;
     give_up_privileges().step("give up the privileges")?;
+    walls::raise(&spec).step("confine the sandbox with Landlock")?;
+    line.wait_until_done()?;
     send(control, &Progress::Ready, &[]).step("report that the sandbox is ready")?;
+    let limits = spec.limits.clone();
     drop(spec);
-    init::supervise(listener, attachments)
+    init::supervise(Connections { listener, attachments, line }, &limits)
 }
 
 fn become_user(owner: Owner, was_root: bool) -> io::Result<()> {

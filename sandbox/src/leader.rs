@@ -9,21 +9,45 @@ use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
 use std::process::Command;
 
-use rustix::process::{Pid, Signal, WaitOptions};
+use rustix::process::{Pid, Resource, Rlimit, Signal, WaitOptions};
 use rustix::pty::OpenptFlags;
 
-use crate::messages::{Job, Order, Report, receive, send};
-use crate::syscalls;
+use crate::messages::{Job, Limits, Order, Report, receive, send};
+use crate::{seccomp, syscalls};
 
-pub fn lead(socket: UnixStream) -> ! {
-    let report = serve(&socket)
+/// Init, and a leader with its thread.
+const OWN_THREADS: u64 = 3;
+
+pub struct Confinement<'a> {
+    pub limits: &'a Limits,
+    /// Takes a filter's listener to init.
+    pub recruiting: UnixStream,
+}
+
+impl Confinement<'_> {
+    /// For the command's own process, so that no filter can hold up the one who answers for it.
+    fn apply(&self, job: &Job) -> io::Result<()> {
+        if let Some(processes) = self.limits.processes {
+            let most =
+                rustix::process::getrlimit(Resource::Nproc).maximum.unwrap_or(u64::MAX).min(processes + OWN_THREADS);
+            rustix::process::setrlimit(Resource::Nproc, Rlimit { current: Some(most), maximum: Some(most) })?;
+        }
+        let programs = self.limits.programs.as_ref().filter(|_| job.seccomp.is_none());
+        seccomp::confine(job.seccomp.as_deref(), programs.is_some(), |listener, errno| {
+            send(&self.recruiting, &(errno, programs), &[listener.as_fd()])
+        })
+    }
+}
+
+pub fn lead(socket: UnixStream, confinement: &Confinement) -> ! {
+    let report = serve(&socket, confinement)
         .unwrap_or_else(|error| Report::NotStarted { code: 125, reason: format!("cannot start the command: {error}") });
     // If the `run` has gone, init is about to end this process anyway.
     send(&socket, &report, &[]).ok();
     std::process::exit(0)
 }
 
-fn serve(socket: &UnixStream) -> io::Result<Report> {
+fn serve(socket: &UnixStream, confinement: &Confinement) -> io::Result<Report> {
     send(socket, &Report::Welcome, &[])?;
     let (Order::Run { job, on_terminal }, mut stdio) = receive(socket)? else {
         return Err(io::ErrorKind::InvalidData.into());
@@ -42,11 +66,17 @@ fn serve(socket: &UnixStream) -> io::Result<Report> {
         });
     }
 
+    for (path, text) in job.seeds.iter().filter(|(path, _)| path.symlink_metadata().is_err()) {
+        // The program then asks for what the file would have told it.
+        path.parent().map_or(Ok(()), std::fs::create_dir_all).and_then(|()| std::fs::write(path, text)).ok();
+    }
+
     // The command waits at this pipe until its group is the terminal's foreground.
     let (mut held, release) = io::pipe()?;
     let Some(command) = syscalls::fork()? else {
         drop(release);
         io::copy(&mut held, &mut io::sink())?;
+        confinement.apply(&job)?;
         let report = execute(&job, stdio);
         send(socket, &report, &[])?;
         std::process::exit(1);

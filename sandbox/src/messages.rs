@@ -22,6 +22,15 @@ pub struct Spec {
     pub notice: PathBuf,
     pub user_name: String,
     pub home: PathBuf,
+    pub limits: Limits,
+}
+
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct Limits {
+    /// The files and folders from which programs may start. What is missing allows nothing.
+    pub programs: Option<Vec<PathBuf>>,
+    pub processes: Option<u64>,
+    pub memory: Option<u64>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -37,6 +46,10 @@ pub struct Job {
     /// The whole environment.
     pub environment: Vec<(OsString, OsString)>,
     pub directory: OsString,
+    /// Files to make first, each with its text, unless they exist.
+    pub seeds: Vec<(PathBuf, String)>,
+    /// An OCI seccomp profile, in place of the built-in one.
+    pub seccomp: Option<String>,
 }
 
 /// From the launcher, then init, to the `run` that started them.

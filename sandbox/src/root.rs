@@ -1,6 +1,6 @@
 //! Builds the sandbox's root: the host's system folders read-only, and nothing else of the host.
 
-use std::ffi::CStr;
+use std::ffi::{CStr, CString};
 use std::fs;
 use std::io;
 use std::os::fd::OwnedFd;
@@ -33,7 +33,8 @@ const SYSTEM_FOLDERS: [&str; 13] = [
     "/gnu/store",
     "/run/current-system",
 ];
-const DEVICES: [&str; 6] = ["/dev/null", "/dev/zero", "/dev/full", "/dev/random", "/dev/urandom", "/dev/tty"];
+pub const TEMPORARY_FOLDERS: [&str; 3] = ["/tmp", "/var/tmp", "/dev/shm"];
+pub const DEVICES: [&str; 6] = ["/dev/null", "/dev/zero", "/dev/full", "/dev/random", "/dev/urandom", "/dev/tty"];
 const INERT: MountFlags = MountFlags::NOSUID.union(MountFlags::NODEV);
 
 fn staged(path: impl AsRef<Path>) -> PathBuf {
@@ -66,8 +67,10 @@ pub fn enter(spec: &Spec, owner: Owner, notice: OwnedFd) -> Result<()> {
     write_accounts(spec, owner).step("write the sandbox's accounts")?;
     show_notice(notice).step("show the task its rights")?;
     make_devices().step("make /dev")?;
-    for folder in ["/tmp", "/var/tmp", "/dev/shm"] {
-        mount_new("tmpfs", &staged(folder), INERT, c"mode=1777").step(format!("make {folder}"))?;
+    let size = spec.limits.memory.map(|bytes| format!(",size={bytes}")).unwrap_or_default();
+    let options = CString::new(format!("mode=1777{size}")).step("make /tmp")?;
+    for folder in TEMPORARY_FOLDERS {
+        mount_new("tmpfs", &staged(folder), INERT, &options).step(format!("make {folder}"))?;
     }
     mount_new("proc", &staged("/proc"), INERT | MountFlags::NOEXEC, c"").map_err(SandboxError::Namespaces)?;
     // Containers refuse it, and few programs miss it.

@@ -3,7 +3,7 @@
 
 use std::ffi::CString;
 use std::io;
-use std::os::fd::AsRawFd;
+use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
@@ -74,4 +74,43 @@ pub fn leave_session_keyring() -> io::Result<()> {
         Err(error) if matches!(error.raw_os_error(), Some(libc::ENOSYS | libc::EPERM)) => Ok(()),
         result => result,
     }
+}
+
+/// Returns the descriptor on which the calls arrive that the filter passes to a supervisor.
+pub fn install_filter(program: &[seccompiler::sock_filter], with_listener: bool) -> io::Result<Option<OwnedFd>> {
+    let len = program.len().try_into().map_err(io::Error::other)?;
+    let program = libc::sock_fprog { len, filter: program.as_ptr().cast_mut().cast() };
+    // Older kernels would slow every filtered process down against a flaw that concerns only its own secrets.
+    let flags =
+        libc::SECCOMP_FILTER_FLAG_SPEC_ALLOW | if with_listener { libc::SECCOMP_FILTER_FLAG_NEW_LISTENER } else { 0 };
+    // SAFETY: the kernel only reads `len` instructions, and both crates lay them out as it does.
+    let result = unsafe { libc::syscall(libc::SYS_seccomp, libc::SECCOMP_SET_MODE_FILTER, flags, &raw const program) };
+    // SAFETY: with that flag, the result is a new descriptor.
+    check(result).map(|()| with_listener.then(|| unsafe { OwnedFd::from_raw_fd(result as i32) }))
+}
+
+pub fn receive_call(listener: &OwnedFd) -> io::Result<libc::seccomp_notif> {
+    let data = libc::seccomp_data { nr: 0, arch: 0, instruction_pointer: 0, args: [0; 6] };
+    let mut call = libc::seccomp_notif { id: 0, pid: 0, flags: 0, data };
+    // SAFETY: this request writes one `seccomp_notif`, which is what it is given.
+    check(unsafe { libc::ioctl(listener.as_raw_fd(), libc::SECCOMP_IOCTL_NOTIF_RECV, &raw mut call) }).map(|()| call)
+}
+
+/// With no `errno`, the call goes ahead.
+pub fn answer_call(listener: &OwnedFd, id: u64, errno: Option<i32>) -> io::Result<()> {
+    let flags = if errno.is_none() { libc::SECCOMP_USER_NOTIF_FLAG_CONTINUE as u32 } else { 0 };
+    let mut answer = libc::seccomp_notif_resp { id, val: 0, error: -errno.unwrap_or(0), flags };
+    // SAFETY: this request reads one `seccomp_notif_resp`, which is what it is given.
+    check(unsafe { libc::ioctl(listener.as_raw_fd(), libc::SECCOMP_IOCTL_NOTIF_SEND, &raw mut answer) })
+}
+
+pub fn trace(pid: u32) -> io::Result<()> {
+    // SAFETY: this request uses neither pointer, and does not stop the process.
+    check(unsafe { libc::syscall(libc::SYS_ptrace, libc::PTRACE_SEIZE, pid, 0, 0) })
+}
+
+/// 0 without Landlock.
+pub fn landlock_version() -> i64 {
+    // SAFETY: with this flag and no ruleset, it only returns a number.
+    unsafe { libc::syscall(libc::SYS_landlock_create_ruleset, std::ptr::null::<u8>(), 0usize, 1u32) }.max(0)
 }

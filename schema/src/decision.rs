@@ -32,6 +32,8 @@ pub enum Refusal {
     ReadOnly,
     #[error("it needs a person's approval")]
     Unapproved,
+    #[error("the broker's monitor forbids it")]
+    Monitored,
 }
 
 /// What the store must check before it shows its own copy of a path.

@@ -51,11 +51,15 @@ impl Delegation {
             ("quota", manifest.quota != Quota::default()),
             ("lease", manifest.lease.is_some()),
             ("toolchains", !manifest.toolchains),
+            ("sandbox", !manifest.sandbox.is_default()),
         ];
         if let Some((key, _)) = unshared.into_iter().find(|(_, is_set)| *is_set && is_call) {
             return Err(
                 file.top_error(key, &format!("a call shares its task's `{key}`; remove it, or name a sub-agent"))
             );
+        }
+        if is_call && manifest.network.bytes.is_some() {
+            return Err(file.top_error("network", "a call shares its task's `bytes`; remove it, or name a sub-agent"));
         }
         if !manifest.workflow.is_empty() && manifest.workflow != parent.workflow {
             return Err(file.top_error("workflow", "a delegation stays in its token's workflow; remove `workflow`"));
@@ -120,6 +124,7 @@ impl Manifest {
             toolchains: self.toolchains && own.toolchains,
             mounts: self.authored_mounts().map(|mount| rules.unwrap_or(&blank).rules_for(mount)).collect(),
             quota: own.quota.within(self.quota),
+            sandbox: own.sandbox.within(&self.sandbox),
             ..own.clone()
         }
     }

@@ -7,7 +7,9 @@ use std::time::Duration;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use crate::network::Network;
 use crate::pattern::Pattern;
+use crate::sandbox::Sandbox;
 use crate::units::{Period, Pin, Size};
 
 /// The name of a first mount that has no other.
@@ -49,6 +51,10 @@ pub struct Manifest {
     /// Limits on what the task holds, over all its mounts.
     #[serde(default)]
     pub quota: Quota,
+    #[serde(default, skip_serializing_if = "Network::is_default")]
+    pub network: Network,
+    #[serde(default, skip_serializing_if = "Sandbox::is_default")]
+    pub sandbox: Sandbox,
 }
 
 /// A store, and the rules for the paths in it.
@@ -148,12 +154,14 @@ pub struct Quota {
     pub operations_per_second: Option<NonZeroU32>,
 }
 
+/// Of two limits that may be absent.
+pub(crate) fn lower<T: Ord>(a: Option<T>, b: Option<T>) -> Option<T> {
+    a.into_iter().chain(b).min()
+}
+
 impl Quota {
     /// The lower of each limit.
     pub fn within(self, outer: Self) -> Self {
-        fn lower<T: Ord>(a: Option<T>, b: Option<T>) -> Option<T> {
-            a.into_iter().chain(b).min()
-        }
         Self {
             bytes: self.bytes.min(outer.bytes),
             files: self.files.min(outer.files),
@@ -207,6 +215,8 @@ impl Manifest {
             toolchains: default_toolchains(),
             mounts: vec![workspace],
             quota: Quota::default(),
+            network: Network::default(),
+            sandbox: Sandbox::default(),
         }
     }
 

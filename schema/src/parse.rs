@@ -16,9 +16,6 @@ pub const MAX_MANIFEST_BYTES: usize = 1 << 20;
 const MAX_MOUNTS: usize = 32;
 const MAX_RULES: usize = 10_000;
 
-/// Keys of the manifest format whose rules this version cannot enforce, each with what to do.
-const UNENFORCED: [(&str, &str); 1] = [("network", "remove it; a sandbox has no network")];
-
 /// A manifest's text, and the file name that errors show.
 #[derive(Clone, Copy)]
 pub struct ManifestFile<'a> {
@@ -76,6 +73,7 @@ impl ManifestFile<'_> {
             check_mount(mount, &manifest.mounts[..index])
                 .map_err(|(key, message)| self.mount_error(index, key, message))?;
         }
+        manifest.network.check().map_err(|problem| self.top_error("network", &problem))?;
         Ok(manifest)
     }
 
@@ -161,9 +159,6 @@ fn explain(message: &str) -> String {
     let mut quoted = message.split('`').skip(1).step_by(2);
     if message.starts_with("unknown field") {
         let key = quoted.next().unwrap_or_default();
-        if let Some((_, advice)) = UNENFORCED.iter().find(|(known, _)| *known == key) {
-            return format!("this version cannot enforce `{key}`; {advice}");
-        }
         if ["agent", "workflow", "intent", "expires", "lease", "toolchains"].contains(&key) {
             return format!("`{key}` belongs at the top of the file, above the first [[mount]]");
         }
@@ -217,7 +212,7 @@ mod tests {
             ("'**'", "'src\\gen'", "separate folders with `/`"),
             ("'**'", "'a['", "not a valid glob"),
             ("'**'", "'!a'", "m.toml:5:8: `read` has only exceptions"),
-            ("[quota]", "[network]", "m.toml:6:2: this version cannot enforce `network`"),
+            ("[quota]", "[network]\nallow = ['a.org/x']", "m.toml:7:10: \"a.org/x\" has a path"),
             ("90m", "soon", "m.toml:2:11: \"soon\" is not a duration"),
             ("90m", "90M", "ambiguous"),
             ("2 GiB", "lots", "m.toml:7:9: invalid value"),

@@ -183,7 +183,7 @@ impl fmt::Debug for RelPath {
 }
 
 /// A task's name: safe in a file name, a git ref, a shell command and a terminal.
-#[derive(Debug, Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(try_from = "String")]
 pub struct TaskName(String);
 

@@ -8,7 +8,9 @@ use tonic_types::StatusExt;
 use crate::world::{World, quoted, repository, tool};
 
 /// Calls and requests that only a person may make. `Stop` must come last.
-const PERSON_ONLY: [(&str, &str); 7] = [
+const PERSON_ONLY: [(&str, &str); 9] = [
+    ("ClearLabels", "{}"),
+    ("Discard", r#"{"task": "t", "quarantined": true}"#),
     ("Commit", r#"{"approve": true}"#),
     ("Answer", "{}"),
     ("Thaw", "{}"),
@@ -19,7 +21,8 @@ const PERSON_ONLY: [(&str, &str); 7] = [
 ];
 const OPEN_TO_ORCHESTRATORS: &str = "Amend CheckpointAudit Commit Delegate Diff Discard Freeze GetChanges GetTask Grant \
     ListAsks ListKeys ListTasks ReadAudit Renew RetireKey Revoke VerifyAudit \
-    CheckManifest DeleteSnapshot Explain Fork Inspect ListSnapshots Resolve Rollback TakeSnapshot ListStores TestStore";
+    CheckManifest DeleteSnapshot Explain Fork Inspect ListSnapshots Resolve Rollback TakeSnapshot ListStores TestStore \
+    LendCredential ListLabels Quarantine Report";
 
 /// A broker that also listens on TCP, and `grpcurl`'s arguments for reaching that with a client's name.
 fn with_tcp() -> (World, impl Fn(&str) -> String) {

@@ -1,5 +1,6 @@
 //! leasefs as its users meet it: the real binary, real mounts and real tools. Run with `tests/run`.
 
+mod agents;
 mod api;
 mod approvals;
 mod audit;
@@ -11,12 +12,15 @@ mod delegation;
 mod display;
 mod git;
 mod host_edits;
+mod internet;
 mod launcher;
 mod leases;
 mod manifests;
 mod manual;
 mod merges;
 mod model;
+mod monitor;
+mod network;
 mod posix;
 mod quotas;
 mod relay;
@@ -31,4 +35,5 @@ mod terminal;
 mod tokens;
 mod tools;
 mod upgrades;
+mod walls;
 mod world;

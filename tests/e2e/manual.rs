@@ -53,7 +53,21 @@ fn example_manifests_are_granted() {
         .map(str::to_owned);
     for manifest in examples.chain(in_manual) {
         let world = World::new();
+        world.configure("[stores.app]\nurl = 'git+file:///none'\n[stores.data]\nurl = 's3://none'");
         fs::write(world.root().join("m.toml"), manifest).unwrap();
-        world.sh("mkdir ../reference; leasefs run --manifest $WORLD/m.toml -- true").ok();
+        world.sh("mkdir ../reference; leasefs grant --name t --manifest $WORLD/m.toml").ok();
+    }
+}
+
+#[test]
+fn example_configs_are_accepted() {
+    let pages = pages();
+    let is_config = |block: &&str| ["[labels]", "[credentials."].iter().any(|start| block.starts_with(start));
+    let configs: Vec<_> = pages.iter().flat_map(|page| blocks(page, "toml")).filter(is_config).collect();
+    assert!(!configs.is_empty());
+    for config in configs {
+        let world = World::new();
+        world.configure(config);
+        world.sh("leasefs ls").ok();
     }
 }

@@ -213,3 +213,18 @@ fn a_silent_server_does_not_hold_up_a_revocation() {
     eventually("the read to reach the server", || asked.load(std::sync::atomic::Ordering::SeqCst));
     server.world.sh("leasefs revoke t").ok();
 }
+
+#[test]
+fn a_task_goes_on_from_what_has_landed() {
+    let (server, relay) = behind_relay(Kind::S3, "echo 1 | tee edited was-file");
+    let world = &server.world;
+    world.inside("echo 2 | tee edited regretted; rm was-file; mkdir was-file; touch was-file/late").ok();
+    relay.plan(|_, line| {
+        let is_late = line.starts_with("PUT") && line.contains("late");
+        if is_late { Mishap::Status(403) } else { Mishap::None }
+    });
+    world.sh("leasefs commit t").exits(1).says("landed: s3://bucket/top/regretted");
+    relay.heal();
+    world.run("--name t --commit", "rm regretted; echo 3 >edited").ok();
+    assert_eq!(server.look("find . -type f | sort | xargs; cat edited"), "./edited ./was-file/late\n3");
+}

@@ -237,6 +237,8 @@ fn a_repository_stays_pinned_and_takes_one_commit_on_its_branch() {
         world.sh(&format!("leasefs commit {task}")).exits(outcome);
     }
     assert_eq!(server.look("git show origin/agent/x:f main:f; git rev-list --count origin/agent/x"), "3\n2\n2");
+    world.sh("echo \"branch = 'agent/x'\" | sed 's/^/\\n/' >>$WORLD/m.toml; fails 'is not at main' leasefs run --manifest $WORLD/m.toml -- true
+        echo 'ref: refs/heads/none' >$WORLD/www/app.git/HEAD; fails 'name one in `ref`' leasefs store test remote").ok();
 }
 
 #[test]

@@ -37,6 +37,8 @@ pub struct World {
     /// Who the scripts run as, if not root.
     user: Option<u32>,
     pub env: Vec<(String, String)>,
+    /// A process in whose network and mount namespaces the scripts run.
+    pub beside: Option<u32>,
 }
 
 #[derive(Debug)]
@@ -110,7 +112,7 @@ impl World {
             "[user]\nname = Test User\nemail = test@example.invalid\n[init]\ndefaultBranch = main\n",
         )
         .unwrap();
-        let world = Self { root, project, state, home, user, env: Vec::new() };
+        let world = Self { root, project, state, home, user, env: Vec::new(), beside: None };
         // Another user may have no way to the build folder. A process of its own makes the copy,
         // since a descriptor open here could leak into a fork and keep the program from starting.
         let owner = user.unwrap_or(0);
@@ -134,10 +136,14 @@ impl World {
 
     /// A script that stops at its first error. `$WORLD` is a folder outside the project.
     pub fn command(&self, script: &str) -> Command {
-        let mut command = Command::new(if self.user.is_some() { "unshare" } else { "bash" });
-        if let Some(user) = self.user {
-            command.args(["--mount", "--propagation", "slave", "sh", "-c", AS_USER, &user.to_string(), "bash"]);
+        let mut command = Command::new("env");
+        if let Some(pid) = self.beside {
+            command.args(["nsenter", "-n", "-m", "-t", &pid.to_string(), "env", "-C"]).arg(&self.project);
         }
+        if let Some(user) = self.user {
+            command.args(["unshare", "--mount", "--propagation", "slave", "sh", "-c", AS_USER, &user.to_string()]);
+        }
+        command.arg("bash");
         command
             .args(["-e", "-o", "pipefail", "-c", &format!("{PRELUDE}{script}")])
             .current_dir(&self.project)

@@ -1,5 +1,6 @@
 //! The calls that change what running tasks may do.
 
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use leasefs_proto::v1;
@@ -9,7 +10,9 @@ use leasefs_schema::Amendment;
 use super::call::Call;
 use super::messages::{self, selection};
 use crate::asks::Answer;
+use crate::audit::{Entry, Kind};
 use crate::broker::{Target, task_name};
+use crate::credential::{Credential, Described};
 use crate::database::{Held, Trust};
 use crate::error::{Error, Result};
 use crate::gate;
@@ -39,7 +42,31 @@ pub fn amend(call: &Call, request: v1::AmendRequest) -> Result<v1::AmendResponse
         v1::Amendment::Unspecified => return Err(Error::Invalid("say whether to grant or to withdraw".into())),
     };
     let (name, paths) = selection(request.selection)?;
-    call.amend(&name, amendment, &paths).map(|()| v1::AmendResponse {})
+    if !paths.paths.is_empty() || request.network.is_none() {
+        call.amend(&name, amendment, &paths)?;
+    }
+    if let Some(v1::Network { allow, credentials, connect, publish }) = request.network {
+        let change =
+            serde_json::json!({ "allow": allow, "credentials": credentials, "connect": connect, "publish": publish });
+        let change = serde_json::from_value(change).map_err(|error| Error::Invalid(error.to_string()))?;
+        call.amend_network(&name, change, amendment == Amendment::Withdraw)?;
+    }
+    Ok(v1::AmendResponse {})
+}
+
+pub fn lend_credential(call: &Call, request: v1::LendCredentialRequest) -> Result<v1::LendCredentialResponse> {
+    let v1::LendCredentialRequest { task, name, hosts, header, value } = request;
+    let described = Described { hosts, header: messages::given(&header).map(Into::into), value, variable: None };
+    let (task, credential) = (call.task(&task_name(&task)?)?, Credential::try_from(described).map_err(Error::Invalid)?);
+    if !task.grant().claims.manifest.network.credentials.contains(&name) {
+        return Err(Error::Precondition(format!(
+            "the manifest of task {} names no credential {name:?}\nAdd it with `Amend`.",
+            task.name
+        )));
+    }
+    task.grant().record(&call.audit, Entry::new(Kind::Grant, "lend").with_detail(&name))?;
+    task.credentials.lock().insert(name, credential.into());
+    Ok(v1::LendCredentialResponse {})
 }
 
 pub fn list_asks(call: &Call, _: v1::ListAsksRequest) -> Result<v1::ListAsksResponse> {
@@ -78,6 +105,18 @@ pub fn renew(call: &Call, request: v1::RenewRequest) -> Result<v1::RenewResponse
 }
 
 pub fn revoke(call: &Call, request: v1::RevokeRequest) -> Result<v1::RevokeResponse> {
+    end_access(call, request, |tasks| (Vec::new(), call.revoke(tasks)))
+}
+
+pub fn quarantine(call: &Call, request: v1::RevokeRequest) -> Result<v1::RevokeResponse> {
+    end_access(call, request, |tasks| call.quarantine(tasks))
+}
+
+fn end_access(
+    call: &Call,
+    request: v1::RevokeRequest,
+    end: impl Fn(&[Arc<Task>]) -> (Vec<PathBuf>, Vec<String>),
+) -> Result<v1::RevokeResponse> {
     let mut unstopped = Vec::new();
     // The key goes first, so that no task of its can start after the others are chosen.
     if let Some(By::Key(name)) = request.target.as_ref().and_then(|target| target.by.as_ref()) {
@@ -85,8 +124,15 @@ pub fn revoke(call: &Call, request: v1::RevokeRequest) -> Result<v1::RevokeRespo
         unstopped.extend(saved.err().map(|error| format!("the key is still trusted for new tasks: {error}")));
     }
     let tasks = call.with_delegates(call.select(&target(call, request.target)?)?)?;
-    unstopped.extend(call.revoke(&tasks));
-    Ok(v1::RevokeResponse { tasks: described(&tasks), unstopped, broker: call.state.path().display().to_string() })
+    let (exports, faults) = end(&tasks);
+    unstopped.extend(faults);
+    let exports = exports.iter().map(|folder| folder.display().to_string()).collect();
+    Ok(v1::RevokeResponse {
+        tasks: described(&tasks),
+        unstopped,
+        exports,
+        broker: call.state.path().display().to_string(),
+    })
 }
 
 pub fn freeze(call: &Call, request: v1::FreezeRequest) -> Result<v1::FreezeResponse> {
@@ -97,8 +143,10 @@ pub fn freeze(call: &Call, request: v1::FreezeRequest) -> Result<v1::FreezeRespo
 
 pub fn thaw(call: &Call, request: v1::ThawRequest) -> Result<v1::ThawResponse> {
     let person = call.person("thaw a task")?;
-    let (tasks, others): (Vec<_>, Vec<_>) =
-        call.select(&target(call, request.target)?)?.into_iter().partition(|task| task.lease.terms().freeze.is_some());
+    let (tasks, others): (Vec<_>, Vec<_>) = call
+        .select(&target(call, request.target)?)?
+        .into_iter()
+        .partition(|task| task.lease.terms().freeze.is_some() || !task.subject.restrictions().is_empty());
     if let Some(delegate) = others.iter().find(|task| tasks.is_empty() && task.lease.check() == Err(Ended::Frozen)) {
         return Err(Error::Precondition(delegate.lease.explain()));
     }

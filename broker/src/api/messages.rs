@@ -1,6 +1,8 @@
 //! Between the broker's own types and the API's messages.
 
+use std::collections::BTreeSet;
 use std::io;
+use std::num::NonZeroU16;
 use std::ops::Range;
 
 use leasefs_proto::v1;
@@ -50,6 +52,7 @@ pub fn task(task: &Task) -> v1::Task {
     let grant = task.grant();
     let manifest = &grant.claims.manifest;
     let state = match task.lease.check() {
+        _ if task.subject.is_quarantined() => v1::TaskState::Quarantined,
         Ok(()) => v1::TaskState::Active,
         Err(Ended::Expired { .. }) => v1::TaskState::Expired,
         Err(Ended::Lapsed) => v1::TaskState::Lapsed,
@@ -67,7 +70,25 @@ pub fn task(task: &Task) -> v1::Task {
         branch: mount.branch.clone(),
     });
     let ([[files, bytes], [total_files, total_bytes]], mounted) = (task.progress.read(), task.is_mounted());
+    let (network, sandbox) = (&manifest.network, &manifest.sandbox);
+    let ports = |ports: &BTreeSet<NonZeroU16>| ports.iter().map(|port| port.get().into()).collect();
     v1::Task {
+        network: Some(v1::Network {
+            allow: network.allow.iter().cloned().map(Into::into).collect(),
+            credentials: network.credentials.iter().cloned().collect(),
+            connect: ports(&network.connect),
+            publish: ports(&network.publish),
+        }),
+        sandbox: Some(v1::SandboxLimits {
+            limits_programs: sandbox.programs.is_some(),
+            programs: sandbox.programs.iter().flatten().cloned().collect(),
+            env: sandbox.env.iter().cloned().collect(),
+            processes: sandbox.processes.map_or(0, Into::into),
+            memory: sandbox.memory.map_or(0, |memory| memory.0.max(1)),
+        }),
+        placeholders: network.credentials.iter().filter_map(|name| task.credential(name)?.variable.clone()).collect(),
+        labels: task.subject.labels(),
+        restrictions: task.subject.restrictions(),
         usage: mounted.then(|| usage(task)),
         progress: Some(v1::Progress { files, total_files, bytes, total_bytes }),
         notice: task.notice.folder.display().to_string(),

@@ -25,7 +25,9 @@ pub fn list(call: &Call, request: v1::ListSnapshotsRequest) -> Result<v1::ListSn
 }
 
 pub fn delete(call: &Call, request: SnapshotRequest) -> Result<v1::DeleteSnapshotResponse> {
-    call.with_work(&task_name(&request.task)?, |work| snapshots::delete(work, &request.name))?;
+    call.with_work(&task_name(&request.task)?, |work| {
+        work.task.check_is_not_evidence().and_then(|()| snapshots::delete(work, &request.name))
+    })?;
     Ok(v1::DeleteSnapshotResponse {})
 }
 

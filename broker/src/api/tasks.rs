@@ -87,7 +87,11 @@ pub fn get(call: &Call, request: v1::GetTaskRequest) -> Result<v1::GetTaskRespon
 
 pub fn discard(call: &Call, request: v1::DiscardRequest) -> Result<v1::DiscardResponse> {
     let name = task_name(&request.task)?;
+    request.quarantined.then(|| call.person("delete a quarantined task")).transpose()?;
     let may_go = |work: &mut Work| {
+        if !request.quarantined {
+            work.task.check_is_not_evidence()?;
+        }
         if let Some(digest) = messages::given(&request.digest) {
             gate::review(work, &Selection { within: Some(digest.into()), ..Selection::default() })?;
         }

@@ -20,14 +20,31 @@ pub enum Kind {
     Commit,
     Revocation,
     Discard,
+    Network,
+    Label,
+    Report,
+    Alert,
     #[default]
     Checkpoint,
 }
 
 impl Kind {
     pub(super) fn name(self) -> &'static str {
-        ["grant", "read", "change", "refusal", "approval", "commit", "revocation", "discard", "checkpoint"]
-            [self as usize]
+        [
+            "grant",
+            "read",
+            "change",
+            "refusal",
+            "approval",
+            "commit",
+            "revocation",
+            "discard",
+            "network",
+            "label",
+            "report",
+            "alert",
+            "checkpoint",
+        ][self as usize]
     }
 }
 

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use leasefs_schema::text::quote_path;
-use leasefs_schema::{Amendment, TaskName, Token};
+use leasefs_schema::{Amendment, Network, TaskName, Token};
 
 use super::Broker;
 use crate::asks::Answer;
@@ -79,7 +79,31 @@ impl Broker {
 
     pub fn thaw(&self, task: &Task, person: &str) -> Result<()> {
         task.grant().record(&self.audit, Entry::new(Kind::Grant, "thaw").with_detail(format!("by {person}")))?;
+        task.subject.pardon()?;
         self.change_terms(task, |terms| terms.freeze = None)
+    }
+
+    /// Grants or withdraws hosts, ports and credentials. Delegates follow, since they ask their parent's rules.
+    pub fn amend_network(&self, name: &TaskName, change: Network, is_withdrawal: bool) -> Result<()> {
+        let task = self.task(name)?;
+        let _family = task.family.lock();
+        self.with_work(name, |work| {
+            let (mut grant, detail) = (work.rebound(), serde_json::json!(change).to_string());
+            let manifest = &mut grant.claims.manifest;
+            if is_withdrawal {
+                manifest.network.withdraw(&change).map_err(Error::Precondition)?;
+                self.record_ending(&task, Entry::new(Kind::Revocation, "withdraw network").with_detail(detail));
+            } else {
+                manifest.network.add(change).map_err(Error::Invalid)?;
+                if *manifest == work.grant.claims.manifest {
+                    return Ok(());
+                }
+                task.subject.check_grant(manifest)?;
+                work.record(Entry::new(Kind::Grant, "allow network").with_detail(detail))?;
+            }
+            self.change_rules(grant, work, is_withdrawal)
+        })?;
+        self.delegates(&task).map(|delegates| delegates.iter().for_each(|delegate| delegate.wake_sessions()))
     }
 
     /// Grants or withdraws single paths. The task's token stays good.
@@ -173,6 +197,7 @@ impl Broker {
     pub fn revoke(&self, tasks: &[Arc<Task>]) -> Vec<String> {
         let tasks: Vec<&Task> = tasks.iter().map(Arc::as_ref).collect();
         for task in &tasks {
+            task.announce_ending();
             task.lease.revoke();
             task.wake_sessions();
         }

@@ -29,7 +29,9 @@ impl Broker {
                     return Err(Error::Denied(source.lease.explain()));
                 }
                 grant.record(&self.audit, Entry::new(Kind::Grant, "fork").with_detail(format!("of {from}")))?;
-                snapshots::fork(work, snapshot, self.state.task(&grant.row.id))
+                snapshots::fork(work, snapshot, self.state.task(&grant.row.id))?;
+                // Afterwards, since a running task may take on labels until its files are copied.
+                source.subject.bequeath(&Task::new(self, grant.clone(), None)?.subject, &grant.claims.manifest)
             })
         };
         let resolver = Resolver { request: &GrantRequest::default(), state: &self.state, stores: &self.stores };
@@ -42,7 +44,7 @@ impl Broker {
         if from.is_empty() {
             return Ok(());
         }
-        let heir = Task::new(&self.state, &self.stores, &self.audit, grant.clone(), None);
+        let heir = Task::new(self, grant.clone(), None)?;
         let mut heir = heir.work()?;
         self.with_work(&task_name(from)?, |giver| {
             let (givers, heirs) = (giver.mounts(), heir.mounts());
@@ -52,6 +54,7 @@ impl Broker {
                     givers[0].store
                 )));
             }
+            giver.task.check_is_not_evidence()?;
             giver.collect_mapped_writes()?;
             for mount in &heirs {
                 let is_twin =
@@ -75,7 +78,7 @@ impl Broker {
                     drop_work().doing(copying)?;
                 }
             }
-            Ok(())
+            giver.task.subject.bequeath(&heir.task.subject, &grant.claims.manifest)
         })
     }
 }

@@ -136,6 +136,7 @@ impl Broker {
             }
             let authored = author(Some(&work.grant))?;
             work.wait_until_unmounted()?;
+task.subject.check_grant(&authored.manifest)?;
             if let Some(running) = delegates.iter().find(|delegate| delegate.is_mounted()) {
                 return Err(Error::Precondition(format!(
                     "a new token for task {name} would end its delegate {}, which is running\nUse its present token, with --token-file.",

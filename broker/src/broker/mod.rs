@@ -6,6 +6,7 @@ mod grants;
 mod keys;
 mod names;
 mod resolve;
+mod responses;
 mod slips;
 mod tokens;
 
@@ -21,6 +22,7 @@ use parking_lot::Mutex;
 
 pub use access::Target;
 pub use grants::Granted;
+pub use tokens::Access;
 
 use self::resolve::Resolver;
 use crate::audit::{Audit, Entry, Kind};
@@ -30,11 +32,12 @@ use crate::disk::if_present;
 use crate::error::{Doing, Error, Result};
 use crate::gate::{self, Check, Gate};
 use crate::lease::Ended;
+use crate::monitor::Monitor;
 use crate::quota::Usage;
 use crate::snapshots::{self, Snapshot};
 use crate::state::StateFolder;
 use crate::store::named::Stores;
-use crate::task::{Grant, Task, Work};
+use crate::task::{Grant, Services, Task, Work};
 
 /// A task that nobody has used for this long gives its memory back.
 const UNLOAD_AFTER: Duration = Duration::from_secs(30);
@@ -42,11 +45,9 @@ const UNLOAD_AFTER: Duration = Duration::from_secs(30);
 const HISTORY_LIFETIME: Duration = Duration::from_secs(30 * 24 * 60 * 60);
 
 pub struct Broker {
-    pub state: StateFolder,
+    services: Services,
     pub gate: Gate,
-    pub audit: Arc<Audit>,
     pub config: Config,
-    pub stores: Arc<Stores>,
     /// Set once the broker has been told to stop.
     pub is_stopping: AtomicBool,
     refused_tokens: AtomicU64,
@@ -58,6 +59,14 @@ pub struct Broker {
     saving_terms: Mutex<()>,
     /// How many requests and mounts are under way, and when the last one ended.
     activity: Mutex<(usize, Instant)>,
+}
+
+impl std::ops::Deref for Broker {
+    type Target = Services;
+
+    fn deref(&self) -> &Services {
+        &self.services
+    }
 }
 
 /// The broker, kept from counting as idle.
@@ -84,22 +93,25 @@ pub fn task_name(text: &str) -> Result<TaskName> {
 
 impl Broker {
     /// The caller holds the state folder's broker lock.
-    pub fn open(state: StateFolder, config: Config) -> Result<Self> {
-        let database = Database::open(&state)?;
+    pub fn open(state: StateFolder, config: Config) -> Result<Arc<Self>> {
+        let database = Arc::new(Database::open(&state)?);
         let key = state.signing_key()?;
-        let broker = Self {
-            audit: Audit::open(&state.audit(), key.clone()).doing(|| "open the audit record".into())?.into(),
-            stores: Stores::new(&state, config.cache_bytes.0).into(),
+        let audit = Arc::new(Audit::open(&state.audit(), key.clone()).doing(|| "open the audit record".into())?);
+        let (monitor, orders) =
+            Monitor::open(config.rules.clone(), config.labels.clone(), database.clone(), audit.clone())?;
+        let stores = Stores::new(&state, config.cache_bytes.0).into();
+        let broker = Arc::new(Self {
+            services: Services { state, stores, audit, monitor, credentials: config.credentials.clone() },
             is_stopping: false.into(),
             refused_tokens: 0.into(),
             gate: Gate::new(key, database, Check { command: config.check.clone(), timeout: config.check_timeout.0 }),
             config,
-            state,
             loaded: Mutex::default(),
             creating: Mutex::default(),
             saving_terms: Mutex::default(),
             activity: Mutex::new((0, Instant::now())),
-        };
+        });
+        broker.obey(orders)?;
         broker.finish_commits(Gate::has_interrupted_commit)?;
         broker.prune_histories();
         broker.keep_house();
@@ -153,7 +165,7 @@ impl Broker {
         let claims = verified.doing(|| format!("trust the stored grant of task {name}"))?.claims;
         let mut grant = Grant { spent: database.spent(&row.id)?, row, claims };
         parent.iter().for_each(|parent| grant.bind_to(parent));
-        let task = Arc::new(Task::new(&self.state, &self.stores, &self.audit, grant, parent));
+        let task = Arc::new(Task::new(self, grant, parent)?);
         loaded.insert(name.clone(), (task.clone(), Instant::now()));
         Ok(task)
     }

@@ -2,6 +2,7 @@
 
 mod answers;
 mod keys;
+mod marks;
 mod receipts;
 mod tasks;
 
@@ -11,6 +12,7 @@ use parking_lot::Mutex;
 use rusqlite::{Connection, Params, Row};
 
 pub use keys::{Key, Trust};
+pub use marks::Origin;
 pub use receipts::{Committed, Held, Receipt};
 pub use tasks::TaskRow;
 
@@ -59,7 +61,16 @@ const MIGRATIONS: [&str; 2] = [
     CREATE TABLE answers (
         key TEXT PRIMARY KEY, request BLOB NOT NULL, answer BLOB NOT NULL, saved_ms INTEGER NOT NULL
     ) STRICT;
-    CREATE INDEX answers_by_age ON answers (saved_ms);",
+    CREATE INDEX answers_by_age ON answers (saved_ms);
+    CREATE TABLE marks (task_id TEXT NOT NULL, mark TEXT NOT NULL, PRIMARY KEY (task_id, mark)) STRICT;
+    CREATE TABLE traffic (task_id TEXT PRIMARY KEY, bytes INTEGER NOT NULL) STRICT;
+    CREATE TABLE labels (
+        path BLOB NOT NULL, label TEXT NOT NULL, task_id TEXT NOT NULL, task TEXT NOT NULL, PRIMARY KEY (path, label)
+    ) STRICT;
+    CREATE TABLE touches (
+        path BLOB NOT NULL, workflow TEXT NOT NULL, task_id TEXT NOT NULL, task TEXT NOT NULL,
+        touched_ms INTEGER NOT NULL, PRIMARY KEY (path, workflow)
+    ) STRICT;",
 ];
 /// Starts a query in which `family` is the task `?1` and all that were ever delegated from it.
 const FAMILY: &str =
@@ -118,6 +129,14 @@ impl Database {
 
     fn execute(&self, statement: &str, values: impl Params) -> Result<()> {
         Ok(self.connection.lock().prepare_cached(statement)?.execute(values).map(drop)?)
+    }
+
+    /// All in one transaction.
+    fn execute_each<P: Params>(&self, statement: &str, rows: impl IntoIterator<Item = P>) -> Result<()> {
+        let mut connection = self.connection.lock();
+        let transaction = connection.transaction()?;
+        rows.into_iter().try_for_each(|values| transaction.prepare_cached(statement)?.execute(values).map(drop))?;
+        Ok(transaction.commit()?)
     }
 
     fn rows<T>(&self, query: &str, values: impl Params, read: impl Fn(&Row) -> rusqlite::Result<T>) -> Result<Vec<T>> {

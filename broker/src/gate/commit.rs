@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 use std::io::Write;
 use std::path::Path;
+use std::sync::Arc;
 
 use ed25519_dalek::SigningKey;
 use leasefs_schema::Mount;
@@ -29,7 +30,7 @@ const MAX_LISTED: usize = 20;
 
 pub struct Gate {
     pub key: SigningKey,
-    pub database: Database,
+    pub database: Arc<Database>,
     pub shown: Shown,
     check: Check,
     /// The stores that a commit is writing to.
@@ -46,7 +47,7 @@ pub struct Gathered {
 pub(super) struct Turn<'a>(&'a Gate, Vec<String>);
 
 impl Gate {
-    pub fn new(key: SigningKey, database: Database, check: Check) -> Self {
+    pub fn new(key: SigningKey, database: Arc<Database>, check: Check) -> Self {
         Self {
             key,
             database,
@@ -140,6 +141,7 @@ impl Gate {
             return Ok(Outcome::Committed(receipt));
         };
         let landed = upload::record_part(work, changes);
+        upload::rebase_on_part(workspaces, changes).doing(|| "note what has landed".into())?;
         if let StepError::Changed(path) = &cause {
             let raced = changes
                 .mounts

@@ -225,6 +225,13 @@ pub fn compare(
     let (conflict, old) = match (expected, &host) {
         (None, None) => (None, None),
         (None, Some(host)) => (Some(Conflict::Created), Some(host.side(host.hash()))),
+        // The task has removed it too, and a commit to a bucket may have come just that far.
+        (Some(expected), None)
+            if store.remote().is_some()
+                && node.is_some_and(|node| (node.kind() == Kind::Folder) != (expected.kind == Kind::Folder)) =>
+        {
+            (None, None)
+        }
         (Some(_), None) => (Some(Conflict::Deleted), None),
         (Some(expected), Some(host)) if host.is(&expected) => (None, Some(host.side(expected.hash))),
         (Some(expected), Some(host)) => {

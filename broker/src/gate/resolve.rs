@@ -39,6 +39,7 @@ pub struct Resolved {
 
 /// Also returns the name of the snapshot that takes it back, if there was anything to do.
 pub fn resolve(work: &mut Work, selection: &Selection, way: Way) -> Result<(Vec<Resolved>, Option<String>)> {
+    work.task.check_is_not_evidence()?;
     let reviewed = Reviewed::of(work)?;
     let snapshot = snapshots::take_before(work, if way == Way::Discard { "discard" } else { "merge" })?.name;
     let mut all = Vec::new();

@@ -9,6 +9,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use leasefs_schema::RelPath;
+use parking_lot::MutexGuard;
 use serde::{Deserialize, Serialize};
 
 use super::Selection;
@@ -16,10 +17,12 @@ use super::change_set::{Bytes, Change, ChangeSet, EXECUTABLE_MODE, MountChanges}
 use crate::audit::{Entry, Kind};
 use crate::database::Receipt;
 use crate::disk::{self, if_present};
-use crate::error::{Doing, Error, Result};
-use crate::overlay::Hash;
+use crate::error::{Doing, Error, FsResult, Result};
+use crate::overlay::{Base, Hash};
+use crate::store;
 use crate::store::remote::{Item, Stopped, Upload};
 use crate::task::Work;
+use crate::workspace::Workspace;
 
 /// Its mount's label, its path, and the mode and hash that it is to get.
 type Intended = (String, RelPath, Option<(u32, Hash)>);
@@ -134,6 +137,19 @@ pub fn record_part(work: &Work, changes: &ChangeSet) -> Vec<PathBuf> {
     });
     // The caller is told either way.
     landed.inspect(|path| drop(work.record(Entry::new(Kind::Commit, "landed alone").at(path, None)))).collect()
+}
+
+/// Makes the files that landed the base of what the task does to them next. It asks no server.
+pub fn rebase_on_part(workspaces: &mut [MutexGuard<Workspace>], changes: &ChangeSet) -> FsResult<()> {
+    for (workspace, mount) in workspaces.iter_mut().zip(&changes.mounts) {
+        for change in mount.changes.iter().filter(|change| change.has_landed) {
+            let Some(new) = change.new.as_ref().filter(|new| !new.is_folder()) else { continue };
+            let version = store::Version { size: new.size, ..Default::default() };
+            let entry = store::Entry::plain(new.kind(), new.mode == EXECUTABLE_MODE, version);
+            workspace.rebase(&change.path, Some(Base { hash: Some(new.hash), ..Base::of(entry) }))?;
+        }
+    }
+    Ok(())
 }
 
 fn message(work: &Work, receipt: &Receipt) -> String {

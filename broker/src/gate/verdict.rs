@@ -3,7 +3,7 @@
 use ed25519_dalek::SigningKey;
 
 use super::check::Objection;
-use super::{ChangeSet, approval, receipt};
+use super::{ChangeSet, FOLDER_MODE, approval, receipt};
 use crate::audit::{Entry, Kind};
 use crate::database::{Database, Receipt};
 use crate::error::{Error, Result};
@@ -43,6 +43,7 @@ pub fn judge(
     evidence: Evidence,
 ) -> Result<Result<Receipt, Outcome>> {
     work.grant.row.token.verify(&key.verifying_key())?;
+    work.task.check_is_not_evidence()?;
     let (name, digest) = (&work.task.name, changes.digest());
     if let Some(path) = changes.untouched.first() {
         return Err(Error::Invalid(format!(
@@ -96,6 +97,11 @@ pub fn judge(
         return Ok(Err(Outcome::Conflict("the host has changed the same paths".into())));
     }
 
+    work.task.subject.commit(changes.mounts.iter().flat_map(|mount| {
+        let files =
+            mount.changes.iter().filter(|change| change.new.as_ref().is_some_and(|new| new.mode != FOLDER_MODE));
+        files.map(|change| mount.store.host_path(&change.path))
+    }))?;
     options.approver.iter().try_for_each(|approver| approval::record(work, "approve", &digest, approver))?;
     for mount in &changes.mounts {
         for change in mount.changes.iter().filter(|change| !change.implied) {

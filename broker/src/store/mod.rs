@@ -122,7 +122,7 @@ pub struct Entry {
 
 impl Entry {
     /// What a store with no permissions of its own shows.
-    fn plain(kind: Kind, is_executable: bool, version: Version) -> Self {
+    pub fn plain(kind: Kind, is_executable: bool, version: Version) -> Self {
         let mode = match kind {
             Kind::Symlink => 0o777,
             _ if kind == Kind::Folder || is_executable => 0o755,

@@ -49,6 +49,11 @@ impl Workspace {
             self.check_pin_still_holds(ino, &file, &entry)?;
             if !self.overlay.node(ino)?.served {
                 self.note_served_file(ino, &file, &entry, (bytes.len() as u64 == entry.version.size).then_some(bytes))?;
+            } else if self.source.subject().monitor.has_labels()
+                && let Ok(path) = self.store_path(ino)
+            {
+                // It may have got a label since it was first served.
+                self.follow_labels(&path)?;
             }
         }
         Ok(())

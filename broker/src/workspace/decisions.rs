@@ -7,6 +7,7 @@ use rustix::io::Errno;
 use super::Workspace;
 use crate::audit::{Entry, Kind};
 use crate::error::{FsError, FsResult};
+use crate::monitor::rules::Trigger;
 use crate::overlay::{Ino, Node, ROOT, Tie};
 use crate::source::Found;
 use crate::store;
@@ -123,6 +124,11 @@ impl Workspace {
         to: Option<&RelPath>,
         operation: Operation,
     ) -> FsResult<()> {
+        if matches!(operation, Operation::Read { .. }) {
+            self.follow_labels(path)?;
+        } else if self.is_metered && self.source.subject().is_read_only() {
+            return Err(self.refuse_by_monitor(action, path, "read-only"));
+        }
         let (policy, store) = (self.source.policy(), self.source.store());
         let Some(place) = self.is_metered.then(|| policy.place(path)) else { return Ok(()) };
         if place.is_git() && to.is_none_or(|to| policy.place(to).is_git()) {
@@ -134,8 +140,35 @@ impl Workspace {
         self.trail.access(Entry::new(kind, action).at(&path, to.as_deref()).because(rule))
     }
 
+    pub(super) fn follow_labels(&self, path: &RelPath) -> FsResult<()> {
+        let subject = self.source.subject();
+        if !subject.monitor.has_labels() {
+            return Ok(());
+        }
+        let refusal = subject.read(&self.source.store().host_path(path)).map_err(std::io::Error::other)?;
+        refusal.map_or(Ok(()), |rule| Err(self.refuse_by_monitor("read", path, rule)))
+    }
+
+    /// For a name that is about to be removed.
+    pub(super) fn watch_deletion(&self, path: &RelPath, ino: Ino) -> FsResult<()> {
+        let node = self.overlay.node(ino)?;
+        if node.is_own() || node.is_folder() || self.source.policy().place(path).is_never_committed() {
+            return Ok(());
+        }
+        let refusal = self.source.subject().observe(Trigger::Deletion, &self.source.store().host_path(path));
+        refusal.map_or(Ok(()), |rule| Err(self.refuse_by_monitor("delete", path, rule)))
+    }
+
+    fn refuse_by_monitor(&self, action: &str, path: &RelPath, rule: &str) -> FsError {
+        if self.record_refusal(action, path, &format!("monitor {rule}")) {
+            self.tell_task(action, path, &Refusal::Monitored);
+        }
+        Refusal::Monitored.into()
+    }
+
     /// Says whether it is news.
     fn record_refusal(&self, action: &str, path: &RelPath, rule: &str) -> bool {
+        self.source.subject().observe(Trigger::Refusal, &self.source.store().host_path(path));
         self.trail
             .refusal(Entry::new(Kind::Refusal, action).at(&self.source.store().host_path(path), None).because(rule))
     }

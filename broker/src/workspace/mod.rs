@@ -22,7 +22,7 @@ mod settle;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use leasefs_schema::{Allowed, Name, RelPath};
+use leasefs_schema::{Allowed, Name, Refusal, RelPath};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 pub use attributes::{Attributes, Changes, NodeType};
@@ -204,6 +204,9 @@ impl Workspace {
 
     /// The one way in which a task changes its overlay.
     fn change(&mut self, _: Allowed, records: impl AsRef<[Record]> + IntoIterator<Item = Record>) -> FsResult<()> {
+        if self.is_metered && self.source.subject().is_read_only() {
+            return Err(Refusal::Monitored.into());
+        }
         self.overlay.record(records)
     }
 

@@ -37,6 +37,7 @@ pub enum Command {
     #[command(after_help = "Examples:
   leasefs run -- cargo test
   leasefs run --name fix --manifest leasefs.toml -- sh
+  leasefs run --profile claude,npm -- claude
   leasefs run --commit --rm -- cargo fmt")]
     Run(RunArgs),
     /// List the tasks
@@ -74,7 +75,13 @@ pub enum Command {
   leasefs merge fix Cargo.lock --take host")]
     Merge(MergeArgs),
     /// Delete a task and its uncommitted work, or only its changes to some paths
-    Discard { task: TaskName, paths: Vec<OsString> },
+    Discard {
+        task: TaskName,
+        paths: Vec<OsString>,
+        /// Even though it is quarantined; its export stays
+        #[arg(long, conflicts_with = "paths")]
+        quarantined: bool,
+    },
     /// Delete the tasks that have ended and hold only scratch and ignored files
     Clean {
         /// Only say which would go
@@ -153,24 +160,20 @@ pub enum Command {
     #[command(after_help = "Example:
   leasefs mount --token-file token /mnt/job &")]
     Mount(MountArgs),
-    /// Let a task read more paths, also while it runs
+    /// Let a task reach more paths, hosts or ports, also while it runs
     #[command(after_help = "Examples:
   leasefs allow fix .env
-  leasefs allow fix --write docs")]
+  leasefs allow fix --write docs
+  leasefs allow fix --host docs.rs")]
     Allow {
-        task: TaskName,
-        #[arg(required = true)]
-        paths: Vec<OsString>,
+        #[command(flatten)]
+        rights: Rights,
         /// Let it change and commit them too
         #[arg(long)]
         write: bool,
     },
-    /// Take paths back from a task, even those that it has open
-    Withdraw {
-        task: TaskName,
-        #[arg(required = true)]
-        paths: Vec<OsString>,
-    },
+    /// Take paths, hosts or ports back from a task, even those that it has open
+    Withdraw(Rights),
     /// Let a task open files that it is waiting for, or commit held changes; with no task, list what waits
     #[command(after_help = "Examples:
   leasefs approve
@@ -208,8 +211,31 @@ pub enum Command {
     Revoke(Target),
     /// Pause tasks and their processes until `thaw`
     Freeze(Target),
-    /// Resume frozen tasks
+    /// Resume frozen tasks, and lift what the monitor has restricted
     Thaw(Target),
+    /// End access for good, and keep and export the work as evidence
+    Quarantine(Target),
+    /// List the labels that commits have put on files
+    Labels {
+        /// Only this file or folder
+        path: Option<PathBuf>,
+        /// Take them off
+        #[arg(long, requires = "path")]
+        clear: bool,
+        #[arg(long)]
+        json: bool,
+    },
+    /// Check this host, and prove a sandbox's walls from inside
+    Doctor {
+        /// Probe where this command runs, such as in a sandbox of your own
+        #[arg(long)]
+        here: bool,
+        /// Probe a sandbox with this OCI seccomp profile
+        #[arg(long, value_name = "FILE", conflicts_with = "here")]
+        seccomp: Option<PathBuf>,
+        #[arg(long)]
+        json: bool,
+    },
     /// Show what tasks read, changed and were refused, or verify that record
     #[command(after_help = "Examples:
   leasefs audit --task fix

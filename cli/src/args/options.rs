@@ -8,6 +8,8 @@ use clap::Subcommand;
 use leasefs_schema::TaskName;
 use leasefs_schema::units::Period;
 
+use crate::profiles::Profile;
+
 #[derive(clap::Args)]
 #[group(required = true, multiple = false)]
 pub struct Target {
@@ -36,6 +38,32 @@ pub struct GrantSource {
     pub from: Option<TaskName>,
 }
 
+#[derive(Clone, Default, clap::Args)]
+#[group(id = "network", multiple = true)]
+pub struct NetworkArgs {
+    /// A host, such as pypi.org, '*.example.com:8443' or 'GET example.org'
+    #[arg(long, visible_alias = "allow-host", value_name = "HOST")]
+    pub host: Vec<String>,
+    /// A port of the host's loopback, to be reached from inside
+    #[arg(long, value_name = "PORT", value_parser = clap::value_parser!(u32).range(1..65536))]
+    pub connect: Vec<u32>,
+    /// A port of the sandbox's loopback, to be reached from the host's
+    #[arg(long, value_name = "PORT", value_parser = clap::value_parser!(u32).range(1..65536))]
+    pub publish: Vec<u32>,
+    /// A credential in the broker's config, to be added to requests
+    #[arg(long, value_name = "NAME")]
+    pub credential: Vec<String>,
+}
+
+#[derive(clap::Args)]
+pub struct Rights {
+    pub task: TaskName,
+    #[arg(required_unless_present = "network")]
+    pub paths: Vec<OsString>,
+    #[command(flatten)]
+    pub network: NetworkArgs,
+}
+
 #[derive(clap::Args)]
 pub struct RunArgs {
     /// The task to make, continue or join [default: a new one]
@@ -44,7 +72,7 @@ pub struct RunArgs {
     #[command(flatten)]
     pub source: GrantSource,
     /// Run the task that this token was granted for
-    #[arg(long, value_name = "FILE", conflicts_with_all = ["manifest", "from"])]
+    #[arg(long, value_name = "FILE", conflicts_with_all = ["manifest", "from", "network"])]
     pub token_file: Option<PathBuf>,
     /// Commit the changes if the command succeeds
     #[arg(long)]
@@ -58,6 +86,14 @@ pub struct RunArgs {
     /// Pass a variable into the sandbox
     #[arg(short, long, value_name = "NAME[=VALUE]")]
     pub env: Vec<OsString>,
+    /// What an agent or a registry needs; your key or login stays outside
+    #[arg(long, value_name = "NAME", value_delimiter = ',', conflicts_with = "token_file")]
+    pub profile: Vec<Profile>,
+    #[command(flatten)]
+    pub network: NetworkArgs,
+    /// An OCI seccomp profile, in place of the built-in filter
+    #[arg(long, value_name = "FILE")]
+    pub seccomp: Option<PathBuf>,
     #[arg(required = true, trailing_var_arg = true, value_name = "COMMAND")]
     pub command: Vec<OsString>,
 }
@@ -121,7 +157,7 @@ pub struct AuditArgs {
     /// Who touched this file or folder
     #[arg(long)]
     pub path: Option<PathBuf>,
-    /// grant, read, change, refusal, approval, commit, revocation, discard or checkpoint
+    /// grant, read, change, refusal, approval, commit, revocation, discard, network, label, report, alert or checkpoint
     #[arg(long, value_delimiter = ',')]
     pub kind: Vec<String>,
     /// How long ago, such as 2h, or a time in UTC, such as 2027-01-31 or 2027-01-31T09:00:00Z

@@ -8,10 +8,10 @@ use leasefs_proto::v1::target::By;
 use leasefs_proto::v1::{self, AmendRequest, Amendment, FreezeRequest, RenewRequest, RevokeRequest, Task, ThawRequest};
 
 use super::review;
-use crate::args::Target;
+use crate::args::{NetworkArgs, Rights, Target};
 use crate::client::Client;
 use crate::failure::{Failure, Result};
-use crate::output::style::{count, note};
+use crate::output::style::{count, note, print};
 
 fn by(target: Target) -> Option<v1::Target> {
     let by = target
@@ -34,9 +34,27 @@ fn summed_up(done: &str, tasks: &[Task], broker: &str) -> Result<String> {
     Ok(format!("{} {done} by the broker at {broker}: {}", count(tasks.len(), "task"), names.join(", ")))
 }
 
-pub fn amend(client: &mut Client, task: &str, amendment: Amendment, paths: &[OsString]) -> Result<()> {
-    let request = AmendRequest { selection: Some(review::paths_of(client, task, paths)?), amendment: amendment.into() };
-    client.call(async |broker| broker.amend(request).await).map(drop)
+pub fn change(client: &mut Client, Rights { task, paths, network }: Rights, amendment: Amendment) -> Result<()> {
+    amend(client, task.as_str(), amendment, &paths, network).map(drop)
+}
+
+/// Says whether there was anything to ask for.
+pub fn amend(
+    client: &mut Client,
+    task: &str,
+    amendment: Amendment,
+    paths: &[OsString],
+    network: NetworkArgs,
+) -> Result<bool> {
+    let NetworkArgs { host: allow, connect, publish, credential: credentials } = network;
+    let network =
+        Some(v1::Network { allow, credentials, connect, publish }).filter(|network| *network != Default::default());
+    if paths.is_empty() && network.is_none() {
+        return Ok(false);
+    }
+    let request =
+        AmendRequest { selection: Some(review::paths_of(client, task, paths)?), amendment: amendment.into(), network };
+    client.call(async |broker| broker.amend(request).await).map(|_| true)
 }
 
 pub fn renew(client: &mut Client, state: &StateFolder, target: Target) -> Result<()> {
@@ -60,13 +78,17 @@ fn report(done: &str, tasks: &[Task], state: &StateFolder) -> Result<()> {
     summed_up(done, tasks, &state.path().display().to_string()).map(|summary| note(&(summary + "\n")))
 }
 
-pub fn revoke(client: &mut Client, target: Target) -> Result<()> {
-    let key = target.key.clone();
-    let response = client.call(async |broker| broker.revoke(RevokeRequest { target: by(target) }).await)?;
+pub fn revoke(client: &mut Client, target: Target, quarantine: bool) -> Result<()> {
+    let (key, request) = (target.key.clone(), RevokeRequest { target: by(target) });
+    let response =
+        client.call(
+            async |broker| if quarantine { broker.quarantine(request).await } else { broker.revoke(request).await },
+        )?;
+    response.exports.iter().try_for_each(|folder| print(&format!("{folder}\n")))?;
     key.iter().for_each(|key| note(&format!("The broker at {} no longer trusts the key {key}.\n", response.broker)));
     if key.is_none() || !response.tasks.is_empty() {
         note(
-            &(summed_up("revoked", &response.tasks, &response.broker)?
+            &(summed_up(if quarantine { "quarantined" } else { "revoked" }, &response.tasks, &response.broker)?
                 + "\nThe work is kept; `leasefs diff TASK` shows it.\n"),
         );
     }

@@ -5,6 +5,9 @@ mod aftermath;
 mod approvals;
 mod audit;
 mod broker;
+mod doctor;
+mod labels;
+mod launch;
 mod manifests;
 mod manual;
 mod review;
@@ -35,8 +38,9 @@ pub fn dispatch(command: Command) -> Result<u8> {
         Command::Watch => crate::screens::watch(&state()?),
         Command::Undo { task } => snapshots::undo(&mut client()?, task.as_str()),
         Command::Merge(args) => snapshots::merge(&mut client()?, &args),
-        Command::Discard { task, paths } if paths.is_empty() => tasks::discard(&mut client()?, task.as_str()),
-        Command::Discard { task, paths } => {
+        Command::Discard { task, quarantined: true, .. } => tasks::discard_quarantined(&mut client()?, task.as_str()),
+        Command::Discard { task, paths, .. } if paths.is_empty() => tasks::discard(&mut client()?, task.as_str()),
+        Command::Discard { task, paths, .. } => {
             snapshots::resolve(&mut client()?, task.as_str(), &paths, Resolution::Discard)
         }
         Command::Clean { dry_run } => tasks::clean(&mut client()?, dry_run),
@@ -60,10 +64,10 @@ pub fn dispatch(command: Command) -> Result<u8> {
         Command::Store(StoreCommand::Ls { json }) => stores::list(&mut client()?, json),
         Command::Store(StoreCommand::Test { name }) => stores::test(&mut client()?, name),
         Command::Mount(args) => connect_or_start(&state()?).and_then(|_| Ok(args.run(&state()?.attach_socket())?)),
-        Command::Allow { task, paths, write } => {
-            access::amend(&mut client()?, task.as_str(), if write { Amendment::Write } else { Amendment::Read }, &paths)
+        Command::Allow { rights, write } => {
+            access::change(&mut client()?, rights, if write { Amendment::Write } else { Amendment::Read })
         }
-        Command::Withdraw { task, paths } => access::amend(&mut client()?, task.as_str(), Amendment::Withdraw, &paths),
+        Command::Withdraw(rights) => access::change(&mut client()?, rights, Amendment::Withdraw),
         Command::Approve { subject: AnswerSubject { task: None, .. }, held, json, .. } => {
             approvals::list(&mut client()?, held, json)
         }
@@ -72,7 +76,10 @@ pub fn dispatch(command: Command) -> Result<u8> {
         Command::VerifyReceipt { file, key: Some(key) } => approvals::verify_receipt(&file, &key),
         Command::VerifyReceipt { file, key: None } => approvals::verify_receipt(&file, &state()?.public_key()),
         Command::Renew(target) => access::renew(&mut client()?, &state()?, target),
-        Command::Revoke(target) => access::revoke(&mut client()?, target),
+        Command::Revoke(target) => access::revoke(&mut client()?, target, false),
+        Command::Quarantine(target) => access::revoke(&mut client()?, target, true),
+        Command::Labels { path, clear, json } => labels::labels(&mut client()?, path, clear, json),
+        Command::Doctor { here, seccomp, json } => doctor::doctor(here, seccomp, json),
         Command::Freeze(target) => access::freeze(&mut client()?, &state()?, target),
         Command::Thaw(target) => access::thaw(&mut client()?, &state()?, target),
         Command::Audit(args) => audit::audit(&mut client()?, args),

@@ -1,42 +1,28 @@
 //! `run`: gets into a task's sandbox, and runs one command there.
 
-use std::ffi::OsStr;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use leasefs_broker::StateFolder;
 use leasefs_proto::v1::get_task_request::By;
-use leasefs_proto::v1::{Amendment, Task};
-use leasefs_sandbox::{Ending, Interrupt, Job, MountPoint, Sandbox, Spec};
-use leasefs_schema::manifest::HOME;
+use leasefs_proto::v1::{Amendment, LendCredentialRequest, Task};
+use leasefs_sandbox::{Ending, Interrupt, Job, Sandbox};
 
 use super::aftermath::{self, Finished};
-use super::{access, snapshots, tasks};
+use super::{access, launch, snapshots, tasks};
 use crate::args::RunArgs;
 use crate::client::Client;
-use crate::environment;
 use crate::failure::{Failure, Result};
 use crate::output::style::note;
+use crate::profiles::{self, Outfit};
 
 pub fn run(state: &StateFolder, args: RunArgs) -> Result<u8> {
     state.check_is_ours()?;
     let started_ms = leasefs_broker::now_ms();
-    let Entered { sandbox, task, is_new, is_call } = enter(state, &args)?;
-    let rights = Path::new(leasefs_sandbox::NOTICE_FOLDER).join(leasefs_proto::RIGHTS_FILE);
-    let directory = working_directory(&task);
-    let (user, home) = (environment::user_name(), home_of(&task));
-    let fixed: [(_, &OsStr); 6] = [
-        ("HOME", home.as_ref()),
-        ("USER", user.as_ref()),
-        ("LOGNAME", user.as_ref()),
-        ("PWD", directory.as_ref()),
-        ("LEASEFS_RIGHTS", rights.as_ref()),
-        ("LEASEFS_TASK", task.name.as_ref()),
-    ];
-    let job = Job {
-        command: args.command.clone(),
-        environment: environment::for_command(&fixed, &args.env),
-        directory: directory.into(),
-    };
+    let seccomp = args.seccomp.as_deref().map(read_profile).transpose()?;
+    let mut outfit = Outfit::default();
+    args.profile.iter().try_for_each(|profile| profile.needs().add_to(&mut outfit))?;
+    let Entered { sandbox, task, is_new, is_call } = enter(state, &args, &mut outfit)?;
+    let job = Job { seccomp, ..launch::job(&task, &args, outfit) };
     // With a token, the lease is its orchestrator's to renew.
     if args.token_file.is_none() {
         access::keep_renewing(state, &task)?;
@@ -71,7 +57,7 @@ struct Entered {
 }
 
 /// Joins the task's sandbox if it is live, else starts one.
-fn enter(state: &StateFolder, args: &RunArgs) -> Result<Entered> {
+fn enter(state: &StateFolder, args: &RunArgs, outfit: &mut Outfit) -> Result<Entered> {
     let mut client = Client::connect(state)?;
     let token = args.token_file.as_deref().map(leasefs_fuse_client::read_token).transpose()?;
     let redeemed = token.clone().map(|token| tasks::redeem(&mut client, token)).transpose()?;
@@ -102,8 +88,8 @@ fn enter(state: &StateFolder, args: &RunArgs) -> Result<Entered> {
                 "task {name} is running under the rules that it started with\nLeave --manifest and --from out to join it."
             )));
         }
-        allow_reading(&mut client, name, args)?;
         let task = client.task(By::Task(name.clone()), false)?.task.unwrap_or_default();
+        let task = equip(&mut client, &task, args, outfit)?;
         return Ok(Entered { sandbox, task, is_new: false, is_call });
     }
     let (task, token, is_new) = match granted.zip(token) {
@@ -116,8 +102,8 @@ fn enter(state: &StateFolder, args: &RunArgs) -> Result<Entered> {
     }
     let door =
         state.sandbox_door(&if is_call { format!("-{}", leasefs_broker::random_hex()) } else { task.name.clone() })?;
-    let launched = allow_reading(&mut client, &task.name, args)
-        .and_then(|()| Ok(Sandbox::launch(&spec(state, &task, token), &door)?));
+    let launched = equip(&mut client, &task, args, outfit)
+        .and_then(|task| Ok((Sandbox::launch(&launch::spec(state, &task, token), &door)?, task)));
     if is_call {
         std::fs::remove_file(door).ok();
     }
@@ -125,45 +111,38 @@ fn enter(state: &StateFolder, args: &RunArgs) -> Result<Entered> {
     if launched.is_err() && is_new {
         tasks::discard_quietly(&mut client, &task.name).ok();
     }
-    Ok(Entered { sandbox: launched?, task, is_new, is_call })
+    launched.map(|(sandbox, task)| Entered { sandbox, task, is_new, is_call })
 }
 
-fn allow_reading(client: &mut Client, task: &str, args: &RunArgs) -> Result<()> {
-    if args.read.is_empty() { Ok(()) } else { access::amend(client, task, Amendment::Read, &args.read) }
-}
-
-fn spec(state: &StateFolder, task: &Task, token: String) -> Spec {
-    let stores = task.mounts.iter().filter(|mount| !mount.implicit).map(|mount| PathBuf::from(&mount.store));
-    let real_home = environment::home().and_then(|home| home.canonicalize().ok());
-    Spec {
-        attach_socket: state.attach_socket(),
-        token,
-        mounts: task
-            .mounts
-            .iter()
-            .map(|mount| MountPoint { name: mount.name.clone(), at: mount.at.clone().into() })
-            .collect(),
-        masked: stores.chain(real_home).chain([state.path().into()]).collect(),
-        notice: task.notice.clone().into(),
-        user_name: environment::user_name(),
-        home: home_of(task),
+/// Gives the task what the options and profiles ask for, and lends it their credentials.
+fn equip(client: &mut Client, task: &Task, args: &RunArgs, outfit: &mut Outfit) -> Result<Task> {
+    let mut network = args.network.clone();
+    for needs in args.profile.iter().map(|profile| profile.needs()) {
+        network.host.extend(needs.hosts.iter().map(ToString::to_string));
+        network.credential.extend(needs.has_login().then(|| needs.name.into()));
     }
+    let task = match access::amend(client, &task.name, Amendment::Read, &args.read, network)? {
+        true => client.task(By::Task(task.name.clone()), false)?.task.unwrap_or_default(),
+        false => task.clone(),
+    };
+    let named = task.network.as_ref().map_or(&[][..], |network| &network.credentials);
+    // An orchestrator lends its own, and its token gets none of the user's.
+    for needs in profiles::named_by(named).filter(|_| args.token_file.is_none()) {
+        if outfit.credentials.iter().all(|lent| lent.name != needs.name)
+            && let Err(failure) = needs.add_to(outfit)
+        {
+            note(&format!("leasefs: {}\n", failure.first_line()));
+        }
+    }
+    for credential in outfit.credentials.drain(..) {
+        client.call(async |broker| {
+            broker.lend_credential(LendCredentialRequest { task: task.name.clone(), ..credential }).await
+        })?;
+    }
+    Ok(task)
 }
 
-/// A manifest that mounts something at the home folder's path leaves no room for a private one.
-fn home_of(task: &Task) -> PathBuf {
-    task.mounts
-        .iter()
-        .find(|mount| mount.name == HOME)
-        .map(|mount| mount.at.clone().into())
-        .or_else(environment::home)
-        .unwrap_or("/".into())
-}
-
-/// The current folder if the task has it, else the workspace's root.
-fn working_directory(task: &Task) -> PathBuf {
-    let here = std::env::current_dir().unwrap_or_default();
-    let mounts = || task.mounts.iter().filter(|mount| !mount.implicit);
-    let inside = mounts().find_map(|mount| Some(Path::new(&mount.at).join(here.strip_prefix(&mount.store).ok()?)));
-    inside.or_else(|| mounts().next().map(|mount| mount.at.clone().into())).unwrap_or("/".into()).components().collect()
+fn read_profile(file: &Path) -> Result<String> {
+    let text = std::fs::read_to_string(file).and_then(|text| leasefs_sandbox::check_profile(&text).map(|()| text));
+    text.map_err(|error| Failure::new(format!("cannot use {} as a seccomp profile: {error}", file.display())))
 }

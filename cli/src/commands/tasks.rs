@@ -122,6 +122,11 @@ pub fn discard(client: &mut Client, task: &str) -> Result<()> {
     Ok(())
 }
 
+pub fn discard_quarantined(client: &mut Client, task: &str) -> Result<()> {
+    let request = DiscardRequest { task: task.into(), quarantined: true, ..Default::default() };
+    client.call(async |broker| broker.discard(request).await).map(|_| note(&format!("Discarded task {task}.\n")))
+}
+
 /// Returns the git commits and stashes that went with the task.
 pub fn discard_quietly(client: &mut Client, task: &str) -> Result<Vec<String>> {
     Ok(client

@@ -24,7 +24,7 @@ pub fn line(record: &Value) -> String {
     ];
     let join =
         |parts: &[Option<String>], separator| parts.iter().flatten().cloned().collect::<Vec<_>>().join(separator);
-    let colour = if kind == "refusal" { style::BAD } else { style::CHANGED };
+    let colour = if matches!(kind, "refusal" | "alert") { style::BAD } else { style::CHANGED };
     let (time, kind) = (
         timestamp(record["time_ms"].as_u64().unwrap_or(0)),
         Stream::Stdout.paint(colour, &format!("{:10}", one_line(kind))),

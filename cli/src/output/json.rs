@@ -3,7 +3,7 @@
 use std::io;
 
 use leasefs_proto::v1::{
-    Ask, Change, ChangeSet, CommitOutcome, CommitResponse, GetTaskResponse, HeldCommit, LeftOut, Receipt, Task,
+    Ask, Change, ChangeSet, CommitOutcome, CommitResponse, GetTaskResponse, HeldCommit, LeftOut, Network, Receipt, Task,
 };
 use leasefs_schema::text::is_deceptive;
 use serde_json::{Value, json};
@@ -43,7 +43,11 @@ fn with_path(mut object: Value, mount: &str, path: &[u8]) -> Value {
 
 pub fn task(task: &Task) -> Value {
     let mounts = task.mounts.iter().filter(|mount| !mount.implicit);
+    let Network { allow, credentials, connect, publish } = task.network.clone().unwrap_or_default();
     json!({
+        "network": { "allow": allow, "credentials": credentials, "connect": connect, "publish": publish },
+        "labels": task.labels,
+        "restrictions": task.restrictions,
         "name": task.name,
         "state": tasks::state(task),
         "mounted": task.mounted,

@@ -16,6 +16,7 @@ pub fn state(task: &Task) -> &'static str {
         TaskState::Lapsed => "lapsed",
         TaskState::Frozen => "frozen",
         TaskState::Revoked => "revoked",
+        TaskState::Quarantined => "quarantined",
         TaskState::Unspecified => "unknown",
     }
 }
@@ -74,6 +75,12 @@ pub fn details(response: &GetTaskResponse, changes: [(&str, String); 2]) -> Stri
         let at = if mount.at == mount.store { String::new() } else { format!(" at {}", mount.at) };
         fields.push(("mount", format!("{}: {}{at}", mount.name, mount.store)));
     }
+    let network = task.network.clone().unwrap_or_default();
+    fields.extend(network.allow.into_iter().map(|host| ("host", host)));
+    fields.extend(network.credentials.into_iter().map(|name| ("lent", name)));
+    fields.extend(network.connect.iter().map(|port| ("connect", port.to_string())));
+    fields.extend(network.publish.iter().map(|port| ("publish", port.to_string())));
+    fields.extend([("labels", task.labels.join(", ")), ("monitor", task.restrictions.join(", "))]);
     let (bytes, max_bytes) = (ByteSize(usage.bytes), ByteSize(usage.max_bytes));
     fields.push(("usage", format!("{bytes} of {max_bytes}, {} of {} files", usage.files, usage.max_files)));
     for receipt in &response.receipts {

@@ -128,6 +128,10 @@ impl Mirror {
         found.map(|(id, name)| self.fetch(id, name.trim_end_matches("^{}"))).transpose()
     }
 
+    pub fn has_branches(&self) -> io::Result<bool> {
+        Ok(!self.online.output(&["ls-remote", "--heads", "--", &self.url])?.is_empty())
+    }
+
     /// Moves the branch to `commit`, if it is still at `from`.
     pub fn push(&self, commit: &str, branch: &str, from: Option<&str>) -> io::Result<()> {
         let lease = format!("--force-with-lease={branch}:{}", from.unwrap_or_default());

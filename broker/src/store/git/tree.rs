@@ -70,7 +70,7 @@ impl Tree {
         let branch = Some(&mount.branch)
             .filter(|name| !name.is_empty())
             .map(|name| format!("refs/heads/{}", name.trim_start_matches("refs/heads/")));
-        let name = blake3::hash(format!("{} {} {}", mount.name, mount.reference, mount.branch).as_bytes()).to_hex();
+        let name = blake3::hash(format!("{} {}", mount.name, mount.reference).as_bytes()).to_hex();
         let origin = Arc::new(Origin {
             mirror,
             cache,
@@ -100,7 +100,17 @@ impl Tree {
                 mount.reference
             )));
         }
+        if commit.is_none() && origin.mirror.has_branches()? {
+            return Err(io::Error::other("its HEAD names no branch that exists; name one in `ref`"));
+        }
         let tree = Self::at(&origin, commit, false)?;
+        // The commit would go on top of the branch, which may lack what the task started from.
+        if !mount.reference.is_empty() && !is_object_id(&mount.reference) && tree.tip()?.commit != tree.commit {
+            return Err(io::Error::other(format!(
+                "the branch {} exists, and is not at {}; remove `ref` to go on with it, or name a new `branch`",
+                mount.branch, mount.reference
+            )));
+        }
         tree.pin().map(|()| Arc::new(tree) as SharedStore)
     }
 

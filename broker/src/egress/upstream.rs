@@ -1,0 +1,135 @@
+//! Reaches a destination, directly or through the host's own proxy.
+
+use std::io;
+use std::net::SocketAddr;
+use std::sync::LazyLock;
+use std::time::Duration;
+
+use futures_util::FutureExt;
+use http::header::PROXY_AUTHORIZATION;
+use http::{HeaderValue, StatusCode};
+use hyper::body::Body;
+use hyper::client::conn::http1::SendRequest;
+use hyper_util::client::proxy::matcher::Matcher;
+use hyper_util::rt::TokioIo;
+use leasefs_schema::network::Destination;
+use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::net::TcpStream;
+
+use super::permit::Permit;
+
+const CONNECTING_TIME: Duration = Duration::from_secs(30);
+/// How long each address gets before the next is tried too.
+const HEAD_START: Duration = Duration::from_millis(250);
+
+static HOST_PROXY: LazyLock<Matcher> = LazyLock::new(Matcher::from_env);
+
+pub enum Failure {
+    Refused(String),
+    Unreachable(io::Error),
+}
+
+impl From<String> for Failure {
+    fn from(reason: String) -> Self {
+        Self::Refused(reason)
+    }
+}
+
+impl From<io::Error> for Failure {
+    fn from(error: io::Error) -> Self {
+        Self::Unreachable(error)
+    }
+}
+
+impl From<hyper::Error> for Failure {
+    fn from(error: hyper::Error) -> Self {
+        io::Error::other(error).into()
+    }
+}
+
+pub struct Upstream {
+    pub stream: TcpStream,
+    /// Set if it leads to the host's proxy, which takes plain requests with these credentials.
+    pub proxy: Option<Option<HeaderValue>>,
+}
+
+/// The name is resolved once, so the address that was checked is the one that is used.
+pub async fn connect(permit: &Permit, to: &Destination, is_plain_http: bool) -> Result<Upstream, Failure> {
+    let connecting = async {
+        let url =
+            format!("{}://{to}", if is_plain_http { "http" } else { "https" }).parse().map_err(io::Error::other)?;
+        let mut proxy = HOST_PROXY.intercept(&url);
+        let mut addresses: Vec<_> = match tokio::net::lookup_host((to.host(), to.port)).await {
+            Ok(addresses) => addresses.collect(),
+            // Behind a proxy there is often no DNS for the outside.
+            Err(_) if proxy.is_some() => Vec::new(),
+            Err(error) => return Err(error.into()),
+        };
+        let closed = addresses.extract_if(.., |address| !permit.may_use(to, address.ip())).collect::<Vec<_>>();
+        proxy.take_if(|_| !addresses.is_empty() && addresses.iter().all(|address| address.ip().is_loopback()));
+        // A proxy would choose among the addresses itself.
+        if let Some(address) = closed.first().filter(|_| addresses.is_empty() || proxy.is_some()) {
+            return Err(format!("{} is not a public address, and no rule names it literally", address.ip()).into());
+        }
+        let Some(proxy) = proxy else { return Ok(Upstream { stream: first_to_answer(addresses).await?, proxy: None }) };
+        let (Some("http"), Some(host)) = (proxy.uri().scheme_str(), proxy.uri().host()) else {
+            return Err(io::Error::other("the host's proxy is not an http:// one").into());
+        };
+        let stream = TcpStream::connect((host.trim_matches(['[', ']']), proxy.uri().port_u16().unwrap_or(80))).await?;
+        if is_plain_http {
+            return Ok(Upstream { stream, proxy: Some(proxy.basic_auth().cloned()) });
+        }
+        Ok(Upstream { stream: tunnel(stream, to, proxy.basic_auth()).await?, proxy: None })
+    };
+    let upstream: Result<_, Failure> =
+        tokio::time::timeout(CONNECTING_TIME, connecting).await.map_err(io::Error::from)?;
+    upstream.and_then(|upstream| Ok(upstream.stream.set_nodelay(true).map(|()| upstream)?))
+}
+
+async fn first_to_answer(addresses: Vec<SocketAddr>) -> io::Result<TcpStream> {
+    if addresses.is_empty() {
+        return Err(io::ErrorKind::HostUnreachable.into());
+    }
+    let tries = (0..).zip(addresses).map(|(index, address)| {
+        async move {
+            if index > 0 {
+                tokio::time::sleep(HEAD_START * index).await;
+            }
+            TcpStream::connect(address).await
+        }
+        .boxed()
+    });
+    futures_util::future::select_ok(tries).await.map(|(stream, _)| stream)
+}
+
+async fn tunnel(mut stream: TcpStream, to: &Destination, credentials: Option<&HeaderValue>) -> io::Result<TcpStream> {
+    use tokio::io::{AsyncReadExt, AsyncWriteExt};
+
+    let credentials =
+        credentials.and_then(|value| value.to_str().ok()).map(|value| format!("{PROXY_AUTHORIZATION}: {value}\r\n"));
+    stream
+        .write_all(format!("CONNECT {to} HTTP/1.1\r\nHost: {to}\r\n{}\r\n", credentials.unwrap_or_default()).as_bytes())
+        .await?;
+    // A byte at a time, since what follows is the destination's.
+    let mut head = Vec::new();
+    while !head.ends_with(b"\r\n\r\n") && head.len() < 16 << 10 {
+        head.push(stream.read_u8().await?);
+    }
+    match head.split(|&byte| byte == b' ').nth(1).and_then(|code| StatusCode::from_bytes(code.get(..3)?).ok()) {
+        Some(status) if status.is_success() => Ok(stream),
+        status => {
+            Err(io::Error::other(format!("the host's proxy answered {}", status.unwrap_or(StatusCode::BAD_GATEWAY))))
+        }
+    }
+}
+
+pub async fn speak_http<B>(
+    stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
+) -> hyper::Result<SendRequest<B>>
+where
+    B: Body<Data: Send, Error: Into<Box<dyn std::error::Error + Send + Sync>>> + Send + 'static,
+{
+    let (sender, connection) = hyper::client::conn::http1::handshake(TokioIo::new(stream)).await?;
+    tokio::spawn(connection.with_upgrades());
+    Ok(sender)
+}
