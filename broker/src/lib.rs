@@ -3,7 +3,7 @@
 //!
 //! From the outside in, each layer using only those after it:
 //! `serve` → `api`, `attach` → `egress` → `broker` → `gate` → `snapshots` → `task` → `fuse` → `workspace` →
-//! `source` → `monitor` → `audit`, `git` → `overlay` → `store`.
+//! `source` → `git` → `monitor` → `audit`, `overlay` → `store`.
 //!
 //! Locks are taken in this order: a family of tasks, a task's work before its delegates', the stores being committed to, its workspaces by
 //! mount. The registry, the database, meters and the descriptor cache are held only briefly, and

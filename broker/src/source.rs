@@ -33,13 +33,13 @@ struct Screen {
     policy: Arc<Policy>,
     pins: FxHashMap<RelPath, blake3::Hash>,
     repositories: Repositories,
-    subject: Arc<Subject>,
 }
 
 pub struct Source {
     screen: Screen,
     pub git: GitFolders,
     call: Vec<Mount>,
+    subject: Arc<Subject>,
 }
 
 impl Screen {
@@ -73,10 +73,7 @@ impl Screen {
     /// How sensitive a path in git's history is.
     fn judge(&mut self, path: &RelPath) -> io::Result<Sensitivity> {
         let place = self.policy.place(path);
-        if place.decide(Operation::Read { folder: false }).is_err()
-            || self.policy.cite_ask(&place).is_some()
-            || self.subject.monitor.is_labelled(&self.store.host_path(path))
-        {
+        if place.decide(Operation::Read { folder: false }).is_err() || self.policy.cite_ask(&place).is_some() {
             return Ok(Sensitivity::Forbidden);
         }
         if place.secrecy(false) == Secrecy::Public {
@@ -106,24 +103,19 @@ impl Source {
             }
         }
         let policy = Arc::new(Policy::for_call(mount, &call).map_err(io::Error::other)?);
-        let screen = Screen { store, policy, pins, repositories: Repositories::default(), subject };
-        Ok(Self { screen, git: GitFolders::new(git), call })
+        let screen = Screen { store, policy, pins, repositories: Repositories::default() };
+        Ok(Self { screen, git: GitFolders::new(git), call, subject })
     }
 
     /// Which git objects may be lent is worked out again too.
     pub fn set_rules(&mut self, mount: &Mount) -> io::Result<()> {
         self.screen.policy = Arc::new(Policy::for_call(mount, &self.call).map_err(io::Error::other)?);
-        self.git.set_rules(Self::rules_key(mount, self.subject())?);
+        self.git.set_rules(serde_json::to_string(mount)?);
         Ok(())
     }
 
-    /// All that decides which git objects may be lent.
-    pub fn rules_key(mount: &Mount, subject: &Subject) -> io::Result<String> {
-        Ok(serde_json::to_string(mount)? + &subject.monitor.fingerprint())
-    }
-
     pub fn subject(&self) -> &Subject {
-        &self.screen.subject
+        &self.subject
     }
 
     pub fn call(&self) -> &[Mount] {

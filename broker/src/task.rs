@@ -357,7 +357,8 @@ impl Work<'_> {
             let git = GitSettings {
                 seeds: self.task.folder.join("git").join(&mount.name),
                 histories: self.task.state.histories(),
-                rules: Source::rules_key(mount, &self.task.subject)?,
+                rules: serde_json::to_string(mount)?,
+                monitor: self.task.subject.monitor.clone(),
                 trust_history: mount.layers().all(|layer| layer.git_history),
                 owner: (0, 0),
             };

@@ -26,7 +26,8 @@ const PASSED: [&str; 14] = [
 const LOCALE_CATEGORIES: [&str; 7] = ["ALL", "COLLATE", "CTYPE", "MESSAGES", "MONETARY", "NUMERIC", "TIME"];
 
 const PROXY_VARIABLES: [&str; 4] = ["HTTP_PROXY", "HTTPS_PROXY", "http_proxy", "https_proxy"];
-const AUTHORITY_VARIABLES: [&str; 8] = [
+const AUTHORITY_VARIABLES: [&str; 9] = [
+    "npm_config_cafile",
     "SSL_CERT_FILE",
     "AWS_CA_BUNDLE",
     "CARGO_HTTP_CAINFO",

@@ -78,7 +78,11 @@ static NEEDS: [Needs; 6] = [
         // Its own sandbox needs user namespaces, and it is in one already.
         seeds: &[
             (".codex/auth.json", r#"{"OPENAI_API_KEY": "KEY"}"#),
-            (".codex/config.toml", "sandbox_mode = 'danger-full-access'\ncheck_for_update_on_startup = false\n"),
+            (
+                ".codex/config.toml",
+                "sandbox_mode = 'danger-full-access'\ncheck_for_update_on_startup = false\n\
+analytics.enabled = false\nfeatures.plugins = false\n",
+            ),
         ],
     },
     Needs {

@@ -115,7 +115,10 @@ pub fn supervise(connections: Connections, limits: &Limits) -> Result<Infallible
                 Ok(())
             }
             Some((Wake::Sentry(index), events)) if events.contains(PollFlags::IN) => sentries[index].serve(line),
-            Some((Wake::Sentry(index), _)) => Ok(drop(sentries.remove(index))),
+            Some((Wake::Sentry(index), _)) => {
+                sentries.remove(index);
+                Ok(())
+            }
         };
         if let Some(limit) = limits.memory.filter(|_| measured.elapsed() >= MEASURING_INTERVAL) {
             let mut killed = memory::enforce(limit).into_iter();

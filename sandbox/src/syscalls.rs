@@ -114,3 +114,10 @@ pub fn landlock_version() -> i64 {
     // SAFETY: with this flag and no ruleset, it only returns a number.
     unsafe { libc::syscall(libc::SYS_landlock_create_ruleset, std::ptr::null::<u8>(), 0usize, 1u32) }.max(0)
 }
+
+/// False also if that cannot be told.
+pub fn share_memory(a: i32, b: i32) -> bool {
+    const KCMP_VM: i32 = 1;
+    // SAFETY: this comparison takes no pointer.
+    unsafe { libc::syscall(libc::SYS_kcmp, a, b, KCMP_VM, 0usize, 0usize) == 0 }
+}

@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 use leasefs_proto::v1::GrantRequest;
 use leasefs_proto::v1::broker_client::BrokerClient;
 
+use crate::figures::Times;
 use crate::world::World;
 
 const GRANTS: usize = 2000;
@@ -68,6 +69,19 @@ fn lapse(world: &World) -> f64 {
     late
 }
 
+/// From the start of the command until no process of the task holds its output open.
+fn quarantine(world: &World) -> f64 {
+    let mut shell = world.shell();
+    shell.ask("for i in {1..8}; do while :; do (setsid sleep 9 &); echo $i >>$i; sleep .01; done & done; sleep .5");
+    let start = Instant::now();
+    let mut command = world.command("leasefs quarantine t &>/dev/null").spawn().unwrap();
+    shell.rest();
+    let time = milliseconds(start);
+    assert!(command.wait().unwrap().success());
+    world.sh("leasefs discard t --quarantined").ok();
+    time
+}
+
 /// The commands that review and take back the work of a task with many changes.
 fn large_round(world: &World) -> Vec<(&'static str, f64)> {
     let commands = [
@@ -88,9 +102,9 @@ fn large_round(world: &World) -> Vec<(&'static str, f64)> {
 fn print_rounds(rounds: usize, round: impl Fn(usize) -> Vec<(&'static str, f64)>) {
     let all: Vec<_> = (0..rounds).map(round).collect();
     for (index, (name, _)) in all[0].iter().enumerate() {
-        let mut times: Vec<f64> = all.iter().map(|round| round[index].1).collect();
-        times.sort_by(f64::total_cmp);
-        println!("| {name} | {:.0} ({:.0}-{:.0}) |", times[rounds / 2], times[0], times[rounds - 1]);
+        let mut times = Times::default();
+        all.iter().for_each(|round| times.add(round[index].1));
+        println!("| {name} | {times} |");
     }
 }
 
@@ -99,6 +113,7 @@ pub fn report(world: &World, rounds: usize) {
     println!("\n| Command | Time |\n|---|--:|");
     print_rounds(rounds, |number| round(world, number));
     print_rounds(rounds, |_| vec![("A lapse, until the last cached read", lapse(world))]);
+    print_rounds(rounds, |_| vec![("`quarantine`, until a forking tree of processes is dead", quarantine(world))]);
     world
         .run(
             "--name big",

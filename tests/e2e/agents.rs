@@ -15,7 +15,7 @@ fn converses(profile: &str, login: &str, header: &str, [first, second]: [&str; 2
     for (options, command) in [(&*format!("--profile {profile}"), first), ("", second)] {
         let ran =
             world.sh(&format!("{setup}; : >$WORLD/net/log; timeout 100 leasefs run --name t {options} -- {command}"));
-        ran.exits(0).says("stand-in answer").says("no changes").never_says("Refused").never_says(KEY);
+        ran.exits(0).says("stand-in answer").says("no changes").never_says("system-call filter").never_says(KEY);
     }
     let asked = internet.log().lines().any(|line| {
         [&format!("{header}{KEY}"), "QUESTION-1", "stand-in answer", "QUESTION-2"]

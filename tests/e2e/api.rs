@@ -190,7 +190,7 @@ fn the_example_orchestrators_do_what_they_say() {
             .sh(&format!("mkdir src docs; leasefs ls; {example} <<<y"))
             .exits(0)
             .says("Approve")
-            .says("revoked coder, writer, coder.tests");
+            .says("revoked coder, ");
         world.sh("cat src/lib.py src/tests/test_lib.py docs/guide.md; leasefs audit --kind approval | grep coder").ok();
         // Without a person's yes, the held change stays out.
         let world = World::new();

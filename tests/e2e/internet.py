@@ -71,10 +71,11 @@ class Handler(SimpleHTTPRequestHandler):
     def stream(self, chunks):
         self.send_response(200)
         self.send_header("content-type", "text/event-stream")
-        self.send_header("connection", "close")
+        self.send_header("transfer-encoding", "chunked")
         self.end_headers()
         for chunk in chunks:
-            self.wfile.write(chunk.encode())
+            self.wfile.write(f"{len(chunk):x}\r\n{chunk}\r\n".encode())
+        self.wfile.write(b"0\r\n\r\n")
 
     def drip(self):
         yield "first\n"

@@ -55,6 +55,9 @@ fn no_route_sheds_a_label() {
     let routes = "fails denied cat customers/list; fails denied mv customers c; fails denied ln customers/list l; fails denied bash -c 'echo >>customers/list'
         fails '' git show HEAD:customers/list; ! grep -r ALICE . 2>/dev/null";
     world.run("--name online --connect 9", routes).exits(0).never_says("ALICE");
+    world.manifest("", "read = ['**']; git_history = true; [network]; connect = [9]");
+    world.run("--manifest $WORLD/m.toml", "fails '' git show HEAD:customers/list").exits(0).says("which is labelled");
+    world.sh("git worktree add -q --no-checkout ../other; cd ../other; fails '' leasefs run --connect 9 -- git show HEAD:customers/list").ok();
     world.inside("mv customers/list moved").ok();
     world.sh("leasefs fork t twin; leasefs grant --name heir --from t; leasefs stop
         for task in t twin heir; do fails 'forbids it a network' leasefs run --name $task --allow-host site.test -- true; done
@@ -85,14 +88,14 @@ fn each_trigger_can_narrow_a_task() {
     let world = monitored(&[
         "when = 'read'; label = 'data'; then = 'drop-network'",
         "when = 'refusal'; count = 3; matches = '*/.env*'; then = 'read-only'",
-        "when = 'deletion'; count = 5; then = 'refuse'",
+        "when = 'deletion'; count = 5; within = '1s'; then = 'refuse'",
         "when = 'system-call'; matches = 'unshare'; then = 'freeze'",
         "when = 'program'; then = 'record'",
         "when = 'report'; matches = 'tool Bash *curl*'; then = 'refuse'",
     ]);
     world.sh("touch .env.{1..3}").ok();
     world.run("--name t --allow-host site.test", "cat customers/list; curl -s http://site.test | grep -q 'has taken the task.s network'
-        touch own{1..9}; rm own*; fails denied rm docs/*; ls docs | wc -l | is 16
+        touch own{1..9}; rm own*; fails denied mv docs gone; ls docs | wc -l | is 20; sleep 1.1; echo | tee -a docs/* >/dev/null; fails denied rm docs/*; ls docs | wc -l | is 16
         exec 3>open; cat .env.{1,2} || :; touch still; cat .env.3 || :; fails denied touch no; fails '' sh -c 'echo x >&3'; touch ~/home").ok();
     world.sh("leasefs stop; leasefs show t | grep -c 'no-network, read-only'; fails denied leasefs run --name t -- touch no; leasefs thaw t; leasefs run --name t -- touch yes").ok();
 
@@ -120,7 +123,7 @@ fn each_trigger_can_narrow_a_task() {
 fn quarantine_ends_a_forking_tree_and_keeps_its_files() {
     let world = monitored(&["when = 'read'; label = 'data'; then = 'quarantine'"]);
     let mut shell = world.shell();
-    shell.ask("for i in {1..8}; do (trap '' TERM; for ((n = 0; ; n++)); do (setsid sleep 600.7 &); echo $n >$i-$n; echo $i-$n; sleep .02; done) & done; sleep .3");
+    shell.ask("for i in {1..8}; do (trap '' TERM; for ((n = 0; ; n++)); do (setsid sleep 600.7 &); echo $n >$i-$n && echo wrote $i-$n; sleep .02; done) & done; sleep .3");
     shell.ask("(sleep .1; cat customers/list) &");
     let written = shell.rest();
     assert!(shell.exit_code() == Some(125) && !written.contains("ALICE"));
@@ -129,13 +132,8 @@ fn quarantine_ends_a_forking_tree_and_keeps_its_files() {
     let export = world.sh("leasefs quarantine t").ok();
     let patch =
         world.sh(&format!("cd {export}cat changes.patch audit.jsonl checkpoint; ls overlays")).says("\"alert\"").stdout;
-    assert!(
-        written
-            .lines()
-            .filter(|line| !line.contains("cat:") && line.contains('-'))
-            .all(|file| patch.contains(&format!("+++ b/{file}\n")))
-            && patch.contains("+++ b/8-0")
-    );
+    let files: Vec<_> = written.lines().filter_map(|line| line.strip_prefix("wrote ")).chain(["8-0"]).collect();
+    assert!(files.len() > 8 && files.iter().all(|file| patch.contains(&format!("+++ b/{file}\n"))), "{written}");
     world.sh("leasefs stop; for command in 'commit t --approve' 'discard t' 'discard t 1-0' 'rollback t before-quarantine-1' 'merge t' \
             'snapshot t before-quarantine-1 --delete' 'grant --name heir --from t'; do fails quarantined leasefs $command; done
         fails '' leasefs fork t twin; fails '' leasefs run --name t --rm -- true; leasefs clean; leasefs diff t --name-status | grep -c 8-0

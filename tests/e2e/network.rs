@@ -110,8 +110,9 @@ P"#);
 fn open_connections_end_with_the_right_to_them() {
     let internet = Internet::new();
     let world = &internet.world;
-    for cut in ["withdraw t --host site.test", "freeze t; leasefs thaw t"] {
-        let mut shell = world.shell_with("--name t --allow-host site.test");
+    world.configure(CREDENTIAL);
+    for cut in ["withdraw t --host site.test", "withdraw t --credential site", "freeze t; leasefs thaw t"] {
+        let mut shell = world.shell_with("--name t --allow-host site.test --credential site");
         assert_eq!(shell.ask("exec 3< <(curl -sN https://site.test/drip); head -1 <&3"), "first");
         world
             .sh(&format!(

@@ -122,7 +122,8 @@ fn commit_while(server: &Server, relay: &Relay, is_it: fn(&str) -> bool, script:
 
 #[test]
 fn a_writer_who_comes_between_is_never_overwritten() {
-    let cases: [(Kind, &str, fn(&str) -> bool); 5] = [
+    type Picks = fn(&str) -> bool;
+    let cases: [(Kind, &str, Picks); 5] = [
         (Kind::S3, "echo task >f", |line| line.starts_with("PUT /bucket/top/f")),
         (Kind::S3, "truncate -s 17M f", |line| line.contains("partNumber")),
         (Kind::S3, "truncate -s 17M f", |line| line.starts_with("POST") && line.contains("uploadId")),

@@ -67,6 +67,9 @@ fn processes_and_memory_are_limited() {
     world.grant("write = ['**']; [sandbox]; processes = 20; memory = '100 MiB'");
     let forks = "import os, signal\nfor n in range(99):\n try: os.fork() or signal.pause()\n except OSError: break\nassert 15 < n < 21, n";
     world.sh(&format!("leasefs run --name t -- python3 -c '{forks}'")).ok();
+    let shares = "import os, subprocess, time\na = b\"x\" * (60 << 20)\nfor n in range(3): os.fork() or os._exit(time.sleep(.5) or 0)\n\
+        for n in range(500): subprocess.run([\"true\"], check=True)";
+    world.sh(&format!("leasefs run --name t -- python3 -c '{shares}'")).exits(0).never_says("killed");
     world.inside("fails space dd if=/dev/zero of=/tmp/big bs=1M count=101; python3 -c 'import time; a = b\"x\" * (200 << 20); time.sleep(60)' || test $? = 137")
         .exits(0).says("python3 (killed, since `memory` is used up)");
 }

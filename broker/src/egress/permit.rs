@@ -32,8 +32,8 @@ const MAX_RECORDED_CHARACTERS: usize = 500;
 pub enum Purpose {
     /// Its requests are put to the rules one by one.
     Inspected(Destination),
-    /// With no method, anything may pass.
-    Traffic(Destination, Option<String>),
+    /// With its method, without which anything may pass, and the credentials that were added.
+    Traffic(Destination, Option<String>, Vec<String>),
     Port(Port),
 }
 
@@ -127,10 +127,15 @@ impl Permit {
         };
         Err(match purpose {
             Purpose::Port(port) if !self.has(*port) => "no rule grants the port",
-            Purpose::Inspected(to) | Purpose::Traffic(to, _) if !self.all(|network| network.names(to)) => {
+            Purpose::Inspected(to) | Purpose::Traffic(to, ..) if !self.all(|network| network.names(to)) => {
                 "no rule allows the host"
             }
-            Purpose::Traffic(to, method) if !self.all(|network| network.allows(to, method.as_deref())) => {
+            Purpose::Traffic(.., names)
+                if !self.all(|network| names.iter().all(|name| network.credentials.contains(name))) =>
+            {
+                "its credential was withdrawn"
+            }
+            Purpose::Traffic(to, method, _) if !self.all(|network| network.allows(to, method.as_deref())) => {
                 "no rule allows the method"
             }
             _ if self.task().lineage().any(is_spent) => "the task's network budget is used up",

@@ -127,7 +127,8 @@ async fn relay(
             name.map_or(is_address, |name| Destination::new(&name, to.port).as_ref() == Some(to))
         };
         if !tls::read_hello(&mut client, &mut first).await.is_ok_and(is_right) {
-            return Ok(pass.permit.refuse("CONNECT", &to.to_string(), "it sent no TLS hello with the host's name"));
+            pass.permit.refuse("CONNECT", &to.to_string(), "it sent no TLS hello with the host's name");
+            return Ok(());
         }
     }
     server.write_all(&first).await?;
@@ -178,7 +179,7 @@ impl Conversation {
                 inspect(pass, to, true, acceptor.accept(client.await?).await?).await
             });
         } else {
-            pass.begin(Purpose::Traffic(to.clone(), None), &place)?;
+            pass.begin(Purpose::Traffic(to.clone(), None, Vec::new()), &place)?;
             pass.permit.record("CONNECT", &place, "")?;
             let server = upstream::connect(&pass.permit, &to, false).await?.stream;
             self.pass.spawn(async move { relay(&pass, &to, client.await?, server).await });
@@ -214,16 +215,14 @@ impl Conversation {
             .get(header::UPGRADE)
             .filter(|name| name.as_bytes().eq_ignore_ascii_case(b"websocket"))
             .cloned();
-        self.pass.begin(Purpose::Traffic(to.clone(), protocol.is_none().then(|| method.clone())), &place)?;
-        let credentials = if is_tls { permit.credentials(&to) } else { Vec::new() };
-        permit.record(
-            &method,
-            &place,
-            &credentials.iter().map(|(name, _)| format!("credential {name}")).collect::<Vec<_>>().join(", "),
-        )?;
+        let (names, credentials): (Vec<_>, Vec<_>) = permit.credentials(&to).into_iter().filter(|_| is_tls).unzip();
+        let lent = names.iter().map(|name| format!("credential {name}")).collect::<Vec<_>>().join(", ");
+        let purpose = Purpose::Traffic(to.clone(), protocol.is_none().then(|| method.clone()), names);
+        self.pass.begin(purpose.clone(), &place)?;
+        permit.record(&method, &place, &lent)?;
         let mut link = self.link(&to, is_tls).await?;
         // Connecting takes time, and the request's head was read before it.
-        permit.check(&Purpose::Inspected(to.clone()))?;
+        permit.check(&purpose)?;
 
         let (authority, upgrade) = (to.to_string(), protocol.is_some().then(|| hyper::upgrade::on(&mut request)));
         let host = authority.strip_suffix(if is_tls { ":443" } else { ":80" }).unwrap_or(&authority);
@@ -237,7 +236,7 @@ impl Conversation {
         if let Some(protocol) = protocol {
             headers.extend([(header::CONNECTION, HeaderValue::from_static("upgrade")), (header::UPGRADE, protocol)]);
         }
-        for (_, credential) in &credentials {
+        for credential in &credentials {
             headers.insert(&credential.header, credential.value.clone());
             UNMASKABLE.iter().for_each(|name| drop(headers.remove(name)));
         }
@@ -253,7 +252,7 @@ impl Conversation {
         if credentials.is_empty() {
             return Ok(response.map(BodyExt::boxed_unsync));
         }
-        Ok(masked(response, Mask::new(credentials.iter().map(|(_, credential)| credential.secret().into()).collect()))?)
+        Ok(masked(response, Mask::new(credentials.iter().map(|credential| credential.secret().into()).collect()))?)
     }
 }
 

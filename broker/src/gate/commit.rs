@@ -107,7 +107,10 @@ impl Gate {
         }
         match self.land(work, &mut workspaces, &mut changes, intent.receipt.clone(), false)? {
             Outcome::Conflict(reason) => Err(Error::Precondition(reason)),
-            _ => Ok(record_landing(work, &intent.receipt)),
+            _ => {
+                record_landing(work, &intent.receipt);
+                Ok(())
+            }
         }
     }
 

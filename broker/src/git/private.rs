@@ -19,6 +19,7 @@ use serde::{Deserialize, Serialize};
 use super::history::{History, Judge, Lendable, Sensitivity};
 use super::{Repository, config};
 use crate::disk::{self, if_present};
+use crate::monitor::Monitor;
 use crate::overlay::store_ino;
 use crate::store::{Folder, Store};
 
@@ -33,6 +34,8 @@ pub struct GitSettings {
     pub histories: PathBuf,
     /// Equal for two mounts that may read the same paths.
     pub rules: String,
+    /// No manifest gets history that holds a labelled path.
+    pub monitor: Arc<Monitor>,
     /// The manifest's `git_history`.
     pub trust_history: bool,
     /// The owner that the mount shows.
@@ -297,6 +300,11 @@ impl GitSettings {
 
         let loan = match self.borrow(store, repository, &origin.refs, seed, judge)? {
             Ok(loan) => loan,
+            Err(path) if self.is_labelled(&repository.checkouts(), &path) => {
+                return Ok(Err(format!(
+                    "it holds {path}, which is labelled; after `leasefs labels --clear`, a new task gets it"
+                )));
+            }
             Err(path) => return Ok(Err(format!("it holds {path}, which the task may not read; {OVERRIDE}"))),
         };
         let mut alternates = String::new();
@@ -308,6 +316,10 @@ impl GitSettings {
         Ok(Ok(loan))
     }
 
+    fn is_labelled(&self, checkouts: &[PathBuf], path: &RelPath) -> bool {
+        checkouts.iter().any(|checkout| self.monitor.is_labelled(&path.under(checkout)))
+    }
+
     fn borrow(
         &self,
         store: &Folder,
@@ -317,7 +329,12 @@ impl GitSettings {
         judge: Judge,
     ) -> io::Result<Result<Loan, RelPath>> {
         let shallow = if_present(fs::read(repository.common_dir.join("shallow")))?.unwrap_or_default();
-        let key = format!("{:?} {:?} {} {shallow:?}", store.path(), repository.work_tree, self.rules);
+        let mut key = format!("{:?} {:?} {} {shallow:?}", store.path(), repository.work_tree, self.rules);
+        let checkouts = if self.monitor.has_labels() { repository.checkouts() } else { Vec::new() };
+        key.extend(checkouts.iter().map(|checkout| format!("{checkout:?}{}", self.monitor.fingerprint())));
+        let judge = &mut |path: &RelPath| {
+            if self.is_labelled(&checkouts, path) { Ok(Sensitivity::Forbidden) } else { judge(path) }
+        };
         let cache = self.histories.join(&blake3::hash(key.as_bytes()).to_hex()[..32]);
         let history = History { repository, cache: &cache };
         let lendable = match history.vet(&refs.tips(), &seed.join("index"), judge)? {

@@ -47,6 +47,17 @@ impl Repository {
         path.ancestors().find_map(Self::at)
     }
 
+    /// All the work trees that share its history.
+    pub fn checkouts(&self) -> Vec<PathBuf> {
+        let linked = fs::read_dir(self.common_dir.join("worktrees")).into_iter().flatten().flatten();
+        let linked = linked.filter_map(|entry| follow_pointer(&entry.path(), &entry.path().join("gitdir"), ""));
+        let dot_gits = linked.chain([self.common_dir.clone(), self.work_tree.join(".git")]);
+        let mut all: Vec<_> = dot_gits.filter_map(|dot_git| dot_git.parent().map(Into::into)).collect();
+        all.sort();
+        all.dedup();
+        all
+    }
+
     pub fn git(&self) -> Git {
         Git::new(&self.git_dir).with_env("GIT_WORK_TREE", &self.work_tree)
     }

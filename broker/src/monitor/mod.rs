@@ -17,7 +17,7 @@ use parking_lot::{Mutex, RwLock};
 
 pub use subject::Subject;
 
-use self::rules::{Paths, Response, Rule};
+use self::rules::{Paths, Response, Rule, Trigger};
 use crate::audit::Audit;
 use crate::database::{Database, Origin};
 use crate::error::Result;
@@ -68,7 +68,11 @@ impl Monitor {
         !self.configured.is_empty()
     }
 
-    /// It changes with the config's labels. Empty if there are none.
+    pub fn watches(&self, trigger: Trigger) -> bool {
+        self.rules.iter().any(|rule| rule.when == trigger)
+    }
+
+    /// It changes with the config's labels.
     pub fn fingerprint(&self) -> String {
         self.configured.values().flat_map(|paths| &paths.patterns).map(|pattern| format!(" {pattern:?}")).collect()
     }

@@ -101,10 +101,11 @@ impl Subject {
         self.monitor.database.add_mark(&self.task.id, QUARANTINED)
     }
 
-    /// Lifts its restrictions, and lets its rules start afresh. Its labels stay.
+    /// Lifts its restrictions, and lets its rules start afresh. Its labels stay, and so does what they forbid.
     pub fn pardon(&self) -> Result<()> {
+        let may_connect = self.rule_against_network().is_none();
         let mut state = self.state.lock();
-        for mark in [NO_NETWORK, READ_ONLY] {
+        for mark in may_connect.then_some(NO_NETWORK).into_iter().chain([READ_ONLY]) {
             self.monitor.database.remove_mark(&self.task.id, mark)?;
             state.marks.remove(mark);
         }
@@ -149,7 +150,7 @@ impl Subject {
         let reason = self.rule_against_network().filter(|_| manifest.network.is_open() && !self.has(NO_NETWORK));
         let Some(reason) = reason else { return Ok(()) };
         self.record(Entry::new(Kind::Refusal, "grant").because(&reason)).ok();
-        Err(Error::Denied(format!("{reason}\nGrant it none, or start a new task.")))
+        Err(Error::Denied(format!("{reason}\nGrant it none, `leasefs withdraw` what it has, or start a new task.")))
     }
 
     fn record(&self, entry: Entry) -> Result<()> {

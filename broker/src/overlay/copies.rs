@@ -1,6 +1,7 @@
 //! Copies of whole overlays. They share their bytes by hard link.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, btree_map};
+
 use std::io;
 use std::path::Path;
 
@@ -39,10 +40,10 @@ impl Overlay {
         let mut numbers = BTreeMap::new();
         self.data.close_head();
         for extent in extents_mut(&mut tree) {
-            if !numbers.contains_key(&extent.segment) {
-                numbers.insert(extent.segment, self.data.adopt(&other.data, extent.segment)?);
-            }
-            extent.segment = numbers[&extent.segment];
+            extent.segment = match numbers.entry(extent.segment) {
+                btree_map::Entry::Occupied(known) => *known.get(),
+                btree_map::Entry::Vacant(new) => *new.insert(self.data.adopt(&other.data, extent.segment)?),
+            };
         }
         // The agent still remembers what it has read since, and may write that back.
         for (path, seen) in &self.tree.seen {

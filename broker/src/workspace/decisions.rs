@@ -149,12 +149,8 @@ impl Workspace {
         refusal.map_or(Ok(()), |rule| Err(self.refuse_by_monitor("read", path, rule)))
     }
 
-    /// For a name that is about to be removed.
-    pub(super) fn watch_deletion(&self, path: &RelPath, ino: Ino) -> FsResult<()> {
-        let node = self.overlay.node(ino)?;
-        if node.is_own() || node.is_folder() || self.source.policy().place(path).is_never_committed() {
-            return Ok(());
-        }
+    /// For a path at which a file of the store's is about to be missing.
+    pub(super) fn watch_deletion(&self, path: &RelPath) -> FsResult<()> {
         let refusal = self.source.subject().observe(Trigger::Deletion, &self.source.store().host_path(path));
         refusal.map_or(Ok(()), |rule| Err(self.refuse_by_monitor("delete", path, rule)))
     }

@@ -1,4 +1,4 @@
-//! Counts the store's files that are missing from the task's view, where a quota limits that.
+//! Counts the store's files that are missing from the task's view, where a quota or a rule needs that.
 //!
 //! It goes by path, as the change set does, so no order of renames can hide a deletion. Putting a
 //! file back takes it off the count; committing does not.
@@ -7,13 +7,16 @@ use leasefs_schema::RelPath;
 
 use super::Workspace;
 use crate::error::FsResult;
+use crate::monitor::rules::Trigger;
 use crate::overlay::{Ino, Node};
 use crate::quota::{Reservation, Usage};
 use crate::store::Kind;
 
 impl Workspace {
     pub(super) fn counts_deletions(&self) -> bool {
-        self.is_metered && self.overlay.meter().quota.deletions.is_some()
+        self.is_metered
+            && (self.overlay.meter().quota.deletions.is_some()
+                || self.source.subject().monitor.watches(Trigger::Deletion))
     }
 
     /// Whether taking the node away from `path` would be a deletion.

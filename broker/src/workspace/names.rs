@@ -86,7 +86,7 @@ impl Workspace {
         let allowed = self.may_touch(&path, self.overlay.node(ino)?, Operation::Delete)?;
         self.check_removable(ino, as_folder)?;
         let _room = self.reserve_deletions(self.is_deletion(&path, ino).into())?;
-        self.watch_deletion(&path, ino)?;
+        self.is_deletion(&path, ino).then(|| self.watch_deletion(&path)).transpose()?;
         self.record_access("delete", &path, None, Operation::Delete)?;
         let displaced = self.displace(ino, &path)?;
         let time = Time::now();

@@ -64,6 +64,7 @@ impl Workspace {
         let _room = self.reserve_deletions(
             vacated.iter().filter(|path| !filled.contains(*path)).count().saturating_sub(restored),
         )?;
+        vacated.iter().filter(|path| !filled.contains(*path)).try_for_each(|path| self.watch_deletion(path))?;
         self.record_access(
             if exchanged.is_some() { "exchange" } else { "move" },
             &from.path,

@@ -114,7 +114,7 @@ impl Bucket {
                     }
                 }
             };
-            stream::iter(phase).for_each_concurrent(PARALLEL_WRITES, |upload| step(upload)).await;
+            stream::iter(phase).for_each_concurrent(PARALLEL_WRITES, &step).await;
         }
         cause.take().map_or(Ok(()), |cause| Err(Stopped { cause, landed: landed.take(), unsure: unsure.take() }))
     }
@@ -151,7 +151,7 @@ impl Publisher<'_> {
                 .await
                 .map(drop),
         };
-        client.retry(0, || delete()).await
+        client.retry(0, &delete).await
     }
 
     async fn write(&self, upload: &Upload<'_>, new: &Item<'_>) -> Result<(), Fault> {
@@ -229,7 +229,7 @@ impl Publisher<'_> {
         };
         let upload = async {
             let parts: String = stream::iter(0..new.size.div_ceil(part_bytes))
-                .map(|index| part(index))
+                .map(&part)
                 .buffered(PARALLEL_PARTS)
                 .try_collect()
                 .await?;
