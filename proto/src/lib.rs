@@ -19,3 +19,5 @@ pub const RIGHTS_FILE: &str = "rights.txt";
 pub const PROXY_PORT: u16 = 61080;
 /// In a task's notice folder: the host's certificate authorities, and the sandbox's own.
 pub const AUTHORITIES_FILE: &str = "authorities.pem";
+/// The `rule` on the record of a connection to a host that the manifest does not list.
+pub const UNLISTED_HOST: &str = "no rule allows the host";

@@ -53,6 +53,8 @@ fn delayed(server: u16, round_trip: Duration) -> u16 {
 fn round(server: &Server, port: u16, is_leasefs: bool, number: usize) -> Vec<(f64, String)> {
     let world = &server.world;
     world.sh("leasefs stop; rm -rf $WORLD/{state,cache,rc}; mkdir -p $WORLD/mnt; sync -f .").ok();
+    // The server should be as warm after a round of several minutes as after a short one.
+    world.sh(&format!("{} lsf -R s3:bucket/top", server.rclone(server.port))).ok();
     let (mount, publish) = if is_leasefs {
         server.configure(port, "");
         server.grant("t", "", "write = ['**']");

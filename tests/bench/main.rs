@@ -1,11 +1,15 @@
 //! Runs the same work on leasefs, the plain disk, kernel overlayfs and fuse-overlayfs, interleaved,
 //! and checks that all four give the same results. Then it times leasefs's own commands.
 //!
-//! Arguments: the source tree to work on, or `bucket`, and the number of rounds.
+//! Arguments: the source tree to work on, or `bucket` or `proxy`, and the number of rounds.
 
 mod bucket;
 mod control;
 mod figures;
+#[allow(dead_code, reason = "the tests use the rest")]
+#[path = "../e2e/internet.rs"]
+mod internet;
+mod proxy;
 #[allow(dead_code, reason = "the tests use the rest")]
 #[path = "../e2e/servers.rs"]
 mod servers;
@@ -124,8 +128,10 @@ fn main() {
     let mut args = std::env::args().skip(1).filter(|arg| arg != "--bench");
     let tree = args.next().unwrap_or(DEFAULT_TREE.into());
     let rounds: usize = args.next().map_or(5, |rounds| rounds.parse().expect("a number of rounds"));
-    if tree == "bucket" {
-        return bucket::report(rounds);
+    match tree.as_str() {
+        "bucket" => return bucket::report(rounds),
+        "proxy" => return proxy::report(rounds),
+        _ => {}
     }
     let world = prepare(&tree);
     println!(

@@ -48,6 +48,7 @@ def pump(source, sink):
 
 class Handler(SimpleHTTPRequestHandler):
     protocol_version = "HTTP/1.1"
+    disable_nagle_algorithm = True
 
     def __init__(self, *args):
         super().__init__(*args, directory="www")

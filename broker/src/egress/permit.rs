@@ -128,7 +128,7 @@ impl Permit {
         Err(match purpose {
             Purpose::Port(port) if !self.has(*port) => "no rule grants the port",
             Purpose::Inspected(to) | Purpose::Traffic(to, ..) if !self.all(|network| network.names(to)) => {
-                "no rule allows the host"
+                leasefs_proto::UNLISTED_HOST
             }
             Purpose::Traffic(.., names)
                 if !self.all(|network| names.iter().all(|name| network.credentials.contains(name))) =>

@@ -35,13 +35,22 @@ pub fn list_refusals(client: &mut Client, task: &Task, since_ms: u64) -> Result<
         ..Default::default()
     };
     let (root, mut seen) = (task.mounts.first().map_or("", |workspace| &workspace.store), HashSet::new());
-    let mut lines: Vec<_> = client.records(request)?.iter().map(|record| audit::refusal(record, root)).collect();
+    let records = client.records(request)?;
+    let mut lines: Vec<_> = records.iter().map(|record| audit::refusal(record, root)).collect();
     lines.retain(|line| !line.is_empty() && seen.insert(line.clone()));
     if !lines.is_empty() {
         let more = lines.len().checked_sub(MAX_REFUSALS + 1).map(|more| format!("and {} more", more + 1));
         let listed: String =
             lines.into_iter().take(MAX_REFUSALS).chain(more).map(|line| format!("  {line}\n")).collect();
-        let advice = format!("; `leasefs why {} PATH` explains:", task.name);
+        let has =
+            |key: &str, test: &dyn Fn(&str) -> bool| records.iter().filter_map(|record| record[key].as_str()).any(test);
+        let is_stores = |path: &str| task.mounts.iter().any(|mount| path.starts_with(&mount.store));
+        let advice = [
+            has("path", &is_stores).then(|| format!("; `leasefs why {} PATH` explains", task.name)),
+            has("rule", &|rule| rule == leasefs_proto::UNLISTED_HOST)
+                .then(|| "; `run --allow-host HOST` allows a host".into()),
+        ];
+        let advice = advice.into_iter().flatten().collect::<String>() + ":";
         note(&format!(
             "{}{}\n{listed}",
             Stream::Stderr.paint(style::WARNING, "Refused"),

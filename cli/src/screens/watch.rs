@@ -66,7 +66,7 @@ pub struct Watch<'a> {
 impl<'a> Watch<'a> {
     pub fn open(state: &'a StateFolder) -> Result<Self> {
         let audit = ReadAuditRequest {
-            kinds: vec!["refusal".into()],
+            kinds: vec!["refusal".into(), "alert".into()],
             since_ms: now_ms() - EARLIER_REFUSALS_MS,
             ..Default::default()
         };
