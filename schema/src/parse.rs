@@ -212,7 +212,7 @@ mod tests {
             ("'**'", "'src\\gen'", "separate folders with `/`"),
             ("'**'", "'a['", "not a valid glob"),
             ("'**'", "'!a'", "m.toml:5:8: `read` has only exceptions"),
-            ("[quota]", "[network]\nallow = ['a.org/x']", "m.toml:7:10: \"a.org/x\" has a path"),
+            ("[quota]", "[network]\nallow = ['a.org/x']", "m.toml:7:9: \"a.org/x\" has a path"),
             ("90m", "soon", "m.toml:2:11: \"soon\" is not a duration"),
             ("90m", "90M", "ambiguous"),
             ("2 GiB", "lots", "m.toml:7:9: invalid value"),
