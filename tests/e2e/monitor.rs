@@ -155,3 +155,10 @@ fn a_rule_that_cannot_work_is_refused() {
         world.sh("leasefs ls").exits(1).says(problem).never_says("PLANTED");
     }
 }
+
+#[test]
+fn a_thaw_gives_back_no_network_that_a_label_forbids() {
+    let world = monitored(&["when = 'read-with-network'; label = 'data'; then = 'drop-network'"]);
+    world.run("--name t --allow-host 127.0.0.2:9", "is ALICE <customers/list").ok();
+    world.sh("leasefs thaw t; leasefs show t | grep -c no-network; leasefs run --name t -- true").ok();
+}

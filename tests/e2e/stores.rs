@@ -259,3 +259,15 @@ fn a_local_or_empty_repository_and_an_ephemeral_store_work() {
         .ok();
     world.sh("fails 'it is ephemeral' leasefs commit e; leasefs diff e | git apply; is 1 <made").ok();
 }
+
+#[test]
+fn a_task_keeps_its_pin_when_it_is_given_a_branch() {
+    let server = Server::start(Kind::Git);
+    let world = &server.world;
+    server.edit("echo 1 >f");
+    std::fs::write(world.root().join("m.toml"), "version = 1\n[[mount]]\nstore = 'remote'\nwrite = ['**']").unwrap();
+    world.run("--name t --manifest $WORLD/m.toml", "touch new").ok();
+    server.edit("echo 2 >f");
+    server.grant("t", "", "write = ['**']");
+    world.inside("is 1 <f").ok();
+}
