@@ -194,6 +194,11 @@ impl Lease {
         if outlook.left.is_zero() { Err(outlook.ending) } else { Ok(()) }
     }
 
+    /// Whether access has ended for good, as opposed to being paused.
+    pub fn is_over(&self) -> bool {
+        self.check().is_err_and(|ended| !ended.is_pause())
+    }
+
     pub fn outlook(&self) -> Outlook {
         let now = Moment::now();
         let outlook = |ending, deadline: Deadline| Outlook {

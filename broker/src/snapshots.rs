@@ -97,9 +97,7 @@ pub fn take(work: &Work, name: &TaskName) -> Result<Snapshot> {
 /// For a step that drops work. It is on the disk when this returns.
 pub fn take_before(work: &Work, step: &str) -> Result<Snapshot> {
     let snapshot = freeze(work, |number| format!("{AUTOMATIC}{step}-{number}"), &list(work)?)?;
-    let folder = home(work).join(&snapshot.name);
-    let synced = disk::sync_tree(&folder).and_then(|()| folder.ancestors().take(3).try_for_each(disk::sync_folder));
-    synced.map(|()| snapshot).doing(|| "save the snapshot".into())
+    sync(&home(work).join(&snapshot.name)).map(|()| snapshot).doing(|| "save the snapshot".into())
 }
 
 /// For one of the harmless steps. Only so many are kept, and none twice.
@@ -138,12 +136,15 @@ fn copy_overlays(from: &Path, to: &Path) -> io::Result<String> {
     Ok(format!("{marks:?}"))
 }
 
+/// With the folders that lead to it.
+fn sync(folder: &Path) -> io::Result<()> {
+    disk::sync_tree(folder).and_then(|()| folder.ancestors().take(3).try_for_each(disk::sync_folder))
+}
+
 /// So that the caller need not wait for the disk.
 fn sync_soon(folder: PathBuf) {
-    let sync =
-        move || disk::sync_tree(&folder).and_then(|()| folder.ancestors().take(3).try_for_each(disk::sync_folder));
     // It fails if the folder has been deleted since, and the kernel writes it back anyway.
-    std::thread::Builder::new().spawn(sync).ok();
+    std::thread::Builder::new().spawn(move || sync(&folder)).ok();
 }
 
 pub fn delete(work: &Work, name: &str) -> Result<()> {

@@ -83,7 +83,7 @@ pub fn diff(call: &Call, request: v1::DiffRequest, sink: &Sink<v1::DiffResponse>
 pub fn commit(call: &Call, request: v1::CommitRequest) -> Result<v1::CommitResponse> {
     let approver = request.approve.then(|| call.person("approve").map(str::to_owned)).transpose()?;
     let (name, selection) = selection(request.selection)?;
-    let digest = Some(request.digest).filter(|digest| !digest.is_empty());
+    let digest = given(&request.digest).map(str::to_owned);
     let options = CommitOptions { message: request.message, digest, approver };
     call.task(&name)?.progress.start(0, 0);
     let evidence = call.gate.submit(call.with_work(&name, |work| call.gate.gather(work, &selection))?);

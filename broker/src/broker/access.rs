@@ -51,7 +51,7 @@ impl Broker {
 
     /// Starts the task's lease afresh. Its token's end does not move.
     pub fn renew(&self, task: &Task) -> Result<()> {
-        if task.lease.check().is_err_and(|ended| !ended.is_pause()) {
+        if task.lease.is_over() {
             return Err(Error::Precondition(task.lease.explain()));
         }
         self.change_terms(task, Terms::renew)

@@ -244,7 +244,7 @@ impl Broker {
     /// Succeeds if discarding the task would lose only by-products, and disturb nobody.
     pub fn check_is_finished(&self, work: &mut Work) -> Result<()> {
         let (task, grant) = (work.task, work.grant.clone());
-        let has_ended = task.lease.check().is_err_and(|ended| !ended.is_pause());
+        let has_ended = task.lease.is_over();
         let reason = if task.is_mounted() {
             "it is running"
         } else if !self.delegates(task)?.is_empty() {

@@ -109,7 +109,7 @@ impl Permit {
         let network = &self.task().grant().claims.manifest.network;
         let connected = network.connect.iter().map(|port| Port::Connect(port.get()));
         let ports = connected.chain(network.publish.iter().map(|port| Port::Publish(port.get())));
-        let is_over = self.access.lease.check().is_err_and(|ended| !ended.is_pause());
+        let is_over = self.access.lease.is_over();
         [Port::Proxy].into_iter().chain(ports.filter(|port| !is_over && self.has(*port))).collect()
     }
 

@@ -75,7 +75,7 @@ impl Session {
 
     /// Whether the mount is over for good. A lapse is not that.
     pub(super) fn is_ending(&self) -> bool {
-        self.ending.load(Ordering::SeqCst) || self.lease.check().is_err_and(|ended| !ended.is_pause())
+        self.ending.load(Ordering::SeqCst) || self.lease.is_over()
     }
 
     pub(super) fn is_closed(&self) -> bool {
