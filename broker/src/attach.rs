@@ -18,7 +18,7 @@ use crate::audit::{Entry, Kind};
 use crate::broker::Broker;
 use crate::egress;
 use crate::error::{Doing, Error, Result};
-use crate::fuse::{self, Asking, Session};
+use crate::fuse::{self, Asking, Peer, Session};
 use crate::task::{SharedWorkspace, Task};
 use crate::time::format_ms;
 
@@ -54,7 +54,9 @@ pub fn serve_client(broker: &Broker, client: &UnixStream) -> io::Result<()> {
     let served = catch_unwind(AssertUnwindSafe(|| {
         answer(Event::Accepted(Accepted { store: store.clone() }))?;
         let Some(frame) = socket::receive(client)? else { return Ok(()) };
-        let device = frame.descriptors.into_iter().find(is_fuse_device).ok_or(io::ErrorKind::InvalidInput)?;
+        let mut descriptors = frame.descriptors.into_iter();
+        let device = descriptors.next().filter(is_fuse_device).ok_or(io::ErrorKind::InvalidInput)?;
+        let peer = Peer { device, processes: descriptors.next().filter(is_proc), owner: (request.uid, request.gid) };
         tracing::debug!(task = %task.name, mount = request.mount, "attached");
         let asking = Asking {
             task: task.name.clone(),
@@ -62,7 +64,7 @@ pub fn serve_client(broker: &Broker, client: &UnixStream) -> io::Result<()> {
             store: store.into(),
             timeout: broker.config.ask_timeout.0,
         };
-        fuse::serve(asking, &session, &workspace, device, (request.uid, request.gid))
+        fuse::serve(asking, &session, &workspace, peer)
     }));
     session.finish();
     match served {
@@ -108,4 +110,8 @@ fn is_fuse_device(descriptor: &OwnedFd) -> bool {
         FileType::from_raw_mode(stat.st_mode) == FileType::CharacterDevice
             && (rustix::fs::major(stat.st_rdev), rustix::fs::minor(stat.st_rdev)) == FUSE_DEVICE
     })
+}
+
+fn is_proc(descriptor: &OwnedFd) -> bool {
+    rustix::fs::fstatfs(descriptor).is_ok_and(|filesystem| filesystem.f_type == rustix::fs::PROC_SUPER_MAGIC)
 }

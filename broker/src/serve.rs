@@ -31,6 +31,7 @@ pub enum Lifetime {
 }
 
 pub fn serve(state: StateFolder, lifetime: Lifetime) -> Result<()> {
+    crate::syscalls::tune_allocator();
     state.check_is_ours()?;
     let config = Config::load(&state.config())?;
     let _lock = lock(&state, lifetime)?;
@@ -130,5 +131,6 @@ async fn keep_house(broker: &Broker, idle_exit: Option<Duration>) {
         }
         tokio::time::sleep(left.min(HOUSEKEEPING_INTERVAL)).await;
         broker.keep_house();
+        crate::syscalls::return_free_memory();
     }
 }

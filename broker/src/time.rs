@@ -5,6 +5,8 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 use serde::{Deserialize, Serialize};
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+// Each known file has five, so the padding would count.
+#[repr(C, packed(4))]
 pub struct Time {
     pub secs: i64,
     pub nanos: u32,

@@ -1,5 +1,6 @@
 //! Translates FUSE requests into workspace operations, and their results into replies.
 
+use std::cell::Cell;
 use std::ffi::OsStr;
 use std::io;
 use std::os::unix::ffi::OsStrExt;
@@ -9,12 +10,11 @@ use std::time::Duration;
 
 use fuser::{
     Errno, FallocateFlags, FileAttr, FileHandle, FileType, Filesystem, FopenFlags, Forget, Generation, INodeNo,
-    InitFlags, KernelConfig, LockOwner, Mode, OpenAccMode, OpenFlags, Owner, RenameFlags, ReplyAttr, ReplyCreate,
+    InitFlags, IoctlFlags, ReplyIoctl, KernelConfig, LockOwner, Mode, OpenAccMode, OpenFlags, Owner, RenameFlags, ReplyAttr, ReplyCreate,
     ReplyData, ReplyDirectory, ReplyDirectoryPlus, ReplyEmpty, ReplyEntry, ReplyLseek, ReplyOpen, ReplyStatfs,
     ReplyWrite, Request, SecurityContext, SetAttr, TimeOrNow, Whence, WriteFlags,
 };
 use leasefs_schema::Name;
-use parking_lot::Mutex;
 
 use super::dispatch::{Dispatcher, Reply};
 use crate::error::FsResult;
@@ -31,6 +31,10 @@ const PREFERRED_IO_BYTES: u32 = 64 << 10;
 const GENERATION: Generation = Generation(0);
 const HANDLE: FileHandle = FileHandle(0);
 const OPEN_FLAGS: FopenFlags = FopenFlags::FOPEN_KEEP_CACHE.union(FopenFlags::FOPEN_NOFLUSH);
+
+thread_local! {
+    static READ_BUFFER: Cell<Vec<u8>> = const { Cell::new(Vec::new()) };
+}
 
 pub fn os_name(bytes: &[u8]) -> &OsStr {
     OsStr::from_bytes(bytes)
@@ -109,7 +113,6 @@ pub struct Adapter {
     /// Without `OPEN` requests a cached read costs none. That needs no decision to hang on an open.
     skips_open: bool,
     skips_opendir: bool,
-    read_buffer: Mutex<Vec<u8>>,
 }
 
 impl Adapter {
@@ -119,7 +122,7 @@ impl Adapter {
             shown: Shown { uid, gid },
             skips_open: false,
             skips_opendir: false,
-            read_buffer: Mutex::default(),
+            
         }
     }
 
@@ -421,10 +424,10 @@ impl Filesystem for Adapter {
         self.dispatcher.on(request).serve(
             reply,
             |workspace, _| {
-                let mut bytes = self.read_buffer.lock();
+                let mut bytes = READ_BUFFER.take();
                 workspace.read(ino.0, offset, len, &mut bytes).map(|()| bytes)
             },
-            |reply, bytes| reply.data(&bytes),
+            |reply, bytes| { reply.data(&bytes); READ_BUFFER.set(bytes); },
         );
     }
 
@@ -478,6 +481,12 @@ impl Filesystem for Adapter {
             |workspace, _| workspace.seek(ino.0, offset, whence == Whence::Data),
             ReplyLseek::offset,
         );
+    }
+
+    /// Programs probe with these all the time, as `isatty` does.
+    fn ioctl(&self, request: &Request, _: INodeNo, _: FileHandle, _: IoctlFlags, _: u32, _: &[u8], _: u32, reply: ReplyIoctl) {
+        reply.error(Errno::ENOTTY);
+        self.dispatcher.on(request).wait_for_next();
     }
 
     fn fsync(&self, _: &Request, _: INodeNo, _: FileHandle, _: bool, reply: ReplyEmpty) {

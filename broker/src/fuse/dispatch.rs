@@ -1,9 +1,9 @@
 //! What every request goes through: the lease, the workspace's lock, and the answer.
 
 use std::borrow::Borrow;
-use std::os::fd::OwnedFd;
+use std::cell::Cell;
 use std::path::PathBuf;
-use std::sync::atomic::{AtomicU32, AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
@@ -14,10 +14,11 @@ use leasefs_schema::{RelPath, TaskName};
 use parking_lot::Mutex;
 
 use super::Session;
-use super::spin::Spinner;
+use super::shadow::Crew;
 use crate::asks::{Answer, Ask, Asks};
 use crate::error::{FsError, FsResult};
 use crate::metrics::METRICS;
+use crate::priority::heavy;
 use crate::quota::Meter;
 use crate::store::remote;
 use crate::workspace::{Stale, Workspace};
@@ -28,6 +29,11 @@ const MAX_DEFERRED: usize = 16;
 const FREEING_TIME: Duration = Duration::from_millis(10);
 
 const PACING_STEP: Duration = Duration::from_millis(5);
+
+thread_local! {
+    /// The process whose request this thread is serving, or 0.
+    static CALLER: Cell<u32> = const { Cell::new(0) };
+}
 
 pub trait Reply: Send + 'static {
     fn fail(self, error: &FsError);
@@ -59,13 +65,12 @@ pub struct Dispatcher {
     workspace: Arc<Mutex<Workspace>>,
     meter: Arc<Meter>,
     notifier: OnceLock<Notifier>,
-    spinner: Mutex<Spinner>,
+    crew: Arc<Crew>,
     deferred: AtomicUsize,
-    caller: AtomicU32,
 }
 
 impl Dispatcher {
-    pub fn new(session: Arc<Session>, workspace: Arc<Mutex<Workspace>>, asking: Asking, device: OwnedFd) -> Self {
+    pub fn new(session: Arc<Session>, workspace: Arc<Mutex<Workspace>>, asking: Asking, crew: Arc<Crew>) -> Self {
         let meter = workspace.lock().overlay.meter().clone();
         Self {
             asking,
@@ -73,16 +78,16 @@ impl Dispatcher {
             session,
             workspace,
             notifier: OnceLock::new(),
-            spinner: Mutex::new(Spinner::new(device)),
+            crew,
             deferred: 0.into(),
-            caller: 0.into(),
+            
         }
     }
 
     /// Notes which process the next operation is for.
     pub fn on(self: &Arc<Self>, request: &fuser::Request) -> &Arc<Self> {
         METRICS.file_operations.inc();
-        self.caller.store(request.pid(), Ordering::Relaxed);
+        CALLER.set(request.pid());
         self
     }
 
@@ -122,9 +127,9 @@ impl Dispatcher {
         operation: impl Fn(&mut Workspace, &I) -> FsResult<T> + Send + 'static,
         answer: impl Fn(R, T) + Send + 'static,
     ) {
-        let first = Attempt { is_write_back, may_repeat: true, is_deferred: false };
+        let first = Attempt { is_write_back, may_repeat: true };
         if let Some(reply) = self.attempt(reply, first, |workspace, _| operation(workspace, input), &answer) {
-            let (input, last) = (input.to_owned(), Attempt { may_repeat: false, is_deferred: true, ..first });
+            let (input, last) = (input.to_owned(), Attempt { may_repeat: false, ..first });
             self.defer(move |this| {
                 std::thread::sleep(FREEING_TIME);
                 this.attempt(reply, last, |workspace, _| operation(workspace, input.borrow()), answer);
@@ -154,13 +159,13 @@ impl Dispatcher {
             "waiting to open {shown}\nAnswer with `leasefs approve {task} PATH` or `leasefs deny {task} PATH`."
         )));
         let (this, waiting) = (self.clone(), waiter.clone());
-        let spawned = std::thread::Builder::new().spawn(move || {
+        let spawned = spawn(move || {
             let answer = this.asking.asks.wait(&waiting, deadline, || this.session.admit(false).is_ok());
             let conclude = |workspace: &mut Workspace, _: &mut _| match answer {
                 Answer::Interrupted => Err(rustix::io::Errno::INTR.into()),
                 _ => workspace.conclude_ask(ino, &path, answer == Answer::Yes),
             };
-            this.attempt(reply, Attempt { is_deferred: true, ..Attempt::default() }, conclude, |reply, ()| open(reply));
+            this.attempt(reply, Attempt::default(), conclude, |reply, ()| open(reply));
         });
         if spawned.is_err() {
             asks.wait(&waiter, Instant::now(), || false);
@@ -186,6 +191,7 @@ impl Dispatcher {
                 Err(error) => reply.fail(&error),
             }
         });
+        self.wait_for_next();
     }
 
     /// Answers, or gives the reply back if the operation deserves another try.
@@ -201,24 +207,21 @@ impl Dispatcher {
         self.wait_for_turn();
         // Asked under the lock, so that nothing is served after the keeper has listed what to drop.
         let mut workspace = self.workspace.lock();
-        workspace.trail.pid = Some(self.caller.load(Ordering::Relaxed)).filter(|&pid| pid != 0 && !attempt.is_deferred);
-        if let Err(error) = self.session.admit(attempt.is_write_back) {
-            workspace.record_failure(&error);
-            reply.fail(&error);
-            return None;
-        }
+        workspace.trail.pid = Some(CALLER.get()).filter(|&pid| pid != 0);
         let stale_before = workspace.stale().len();
-        let outcome = operation(&mut workspace, &mut reply);
+        let outcome = self.session.admit(attempt.is_write_back).and_then(|()| operation(&mut workspace, &mut reply));
         self.report(&workspace.stale()[stale_before..]);
+        match &outcome {
+            Err(FsError::Quota) if attempt.may_repeat && workspace.may_be_freeing() => return Some(reply),
+            Err(error) => workspace.record_failure(error),
+            Ok(_) => workspace.overlay.tidy(),
+        }
+        // The answer may wait for a slow peer, or hand this core to the caller.
+        drop(workspace);
         match outcome {
             Ok(value) => answer(reply, value),
-            Err(FsError::Quota) if attempt.may_repeat && workspace.may_be_freeing() => return Some(reply),
-            Err(error) => {
-                workspace.record_failure(&error);
-                reply.fail(&error);
-            }
+            Err(error) => reply.fail(&error),
         }
-        workspace.overlay.tidy();
         None
     }
 
@@ -253,7 +256,7 @@ impl Dispatcher {
         }
         self.deferred.fetch_add(1, Ordering::Relaxed);
         let this = self.clone();
-        let spawned = std::thread::Builder::new().spawn(move || {
+        let spawned = spawn(move || {
             work(&this);
             this.deferred.fetch_sub(1, Ordering::Relaxed);
         });
@@ -264,20 +267,23 @@ impl Dispatcher {
         }
     }
 
-    fn wait_for_next(&self) {
-        if self.session.is_closed() && self.session.is_finished() {
+    pub fn wait_for_next(&self) {
+        if (self.session.is_closed() && self.session.is_finished()) || !self.crew.after_answer(CALLER.get()) {
             // A peer that keeps a dead mount must not keep a thread. Unwinding is the one way out
             // of fuser's loop; it closes the device, which ends the connection.
             std::panic::resume_unwind(Box::new(()));
         }
-        self.spinner.lock().after_answer();
     }
+}
+
+fn spawn(work: impl FnOnce() + Send + 'static) -> std::io::Result<()> {
+    heavy(|| {
+        std::thread::Builder::new().spawn(work).map(drop)
+    })
 }
 
 #[derive(Clone, Copy, Default)]
 struct Attempt {
     is_write_back: bool,
     may_repeat: bool,
-    /// Other requests have come in since this one.
-    is_deferred: bool,
 }

@@ -19,6 +19,7 @@ use rustix::time::{Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags};
 use super::Session;
 use super::adapter::{Adapter, os_name};
 use super::dispatch::{Asking, Dispatcher};
+use super::shadow::Crew;
 use crate::lease::Outlook;
 use crate::overlay::Ino;
 use crate::store::folder::watch::HostEvents;
@@ -47,24 +48,37 @@ struct Keeper<'a> {
     second_looks: Vec<(Instant, Vec<(Ino, Name)>)>,
 }
 
+/// The other end of a mount.
+pub struct Peer {
+    pub device: OwnedFd,
+    /// The `/proc` in which the callers have the numbers that requests carry.
+    pub processes: Option<OwnedFd>,
+    /// The user and group that files are shown to belong to.
+    pub owner: (u32, u32),
+}
+
 /// Returns when the mount has ended and the kernel holds nothing of it.
 pub fn serve(
     asking: Asking,
     session: &Arc<Session>,
     workspace: &Arc<Mutex<Workspace>>,
-    device: OwnedFd,
-    owner: (u32, u32),
+    Peer { device, processes, owner }: Peer,
 ) -> io::Result<()> {
     let mut waits = [PollFd::new(&device, PollFlags::IN)];
     if rustix::event::poll(&mut waits, Some(&Timespec { tv_sec: HANDSHAKE_SECONDS, tv_nsec: 0 }))? == 0 {
         return Err(io::ErrorKind::TimedOut.into());
     }
-    let dispatcher = Arc::new(Dispatcher::new(session.clone(), workspace.clone(), asking, device.try_clone()?));
+    // Any request to a remote store may start threads and take long.
+    let processes = processes.filter(|_| workspace.lock().source.store().folder().is_some());
+    let crew = Crew::new(device.try_clone()?, processes)?;
+    let mut config = fuser::Config::default();
+    config.n_threads = Some(crew.threads());
+    let dispatcher = Arc::new(Dispatcher::new(session.clone(), workspace.clone(), asking, crew));
     let connection =
-        fuser::Session::from_fd(Adapter::new(dispatcher.clone(), owner), device, SessionACL::All, Default::default())?;
+        fuser::Session::from_fd(Adapter::new(dispatcher.clone(), owner), device, SessionACL::All, config)?;
     let notifier = connection.notifier();
     dispatcher.set_notifier(connection.notifier());
-    // Only the request thread may keep the device open once the session has closed.
+    // Only the request threads may keep the device open once the session has closed.
     drop(dispatcher);
     let ended = session.clone();
     std::thread::Builder::new().name("mount".into()).spawn(move || match connection.run() {

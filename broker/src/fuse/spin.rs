@@ -6,7 +6,7 @@
 use std::fs::File;
 use std::os::fd::OwnedFd;
 use std::os::unix::fs::FileExt;
-use std::sync::LazyLock;
+use std::sync::{Arc, LazyLock};
 use std::time::{Duration, Instant};
 
 use rustix::event::{PollFd, PollFlags, Timespec};
@@ -20,33 +20,35 @@ static CORES: LazyLock<usize> = LazyLock::new(|| std::thread::available_parallel
 static LOAD: LazyLock<Option<File>> = LazyLock::new(|| File::open("/proc/loadavg").ok());
 
 pub struct Spinner {
-    device: OwnedFd,
+    device: Arc<OwnedFd>,
     last_answer: Instant,
     load_read_at: Instant,
     has_free_core: bool,
 }
 
 impl Spinner {
-    pub fn new(device: OwnedFd) -> Self {
+    pub fn new(device: Arc<OwnedFd>) -> Self {
         let now = Instant::now();
         Self { device, last_answer: now, load_read_at: now, has_free_core: false }
     }
 
-    pub fn after_answer(&mut self) {
+    /// Says whether requests come thick and a core is free.
+pub fn note_answer(&mut self) -> bool {
         let now = Instant::now();
         if now - std::mem::replace(&mut self.last_answer, now) > THICK_GAP {
-            return;
+            return false;
         }
         if now - self.load_read_at > LOAD_LIFETIME {
             self.load_read_at = now;
             // This thread and the caller that it has just woken are among the runnable.
             self.has_free_core = *CORES > 1 && runnable_threads().is_some_and(|runnable| runnable <= *CORES);
         }
+        self.has_free_core
+    }
+
+    pub fn spin(&self) {
         let mut waits = [PollFd::new(&self.device, PollFlags::IN)];
-        while self.has_free_core
-            && rustix::event::poll(&mut waits, Some(&Timespec::default())) == Ok(0)
-            && now.elapsed() < SPIN_TIME
-        {}
+        while rustix::event::poll(&mut waits, Some(&Timespec::default())) == Ok(0) && self.last_answer.elapsed() < SPIN_TIME {}
     }
 }
 

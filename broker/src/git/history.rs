@@ -30,7 +30,7 @@ pub enum Sensitivity {
     Forbidden,
 }
 
-pub type Judge<'a> = &'a mut dyn FnMut(&RelPath) -> io::Result<Sensitivity>;
+pub type Judge<'a> = &'a mut (dyn FnMut(&RelPath) -> io::Result<Sensitivity> + Send);
 
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Lendable {

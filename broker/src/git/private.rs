@@ -21,6 +21,7 @@ use super::{Repository, config};
 use crate::disk::{self, if_present};
 use crate::monitor::Monitor;
 use crate::overlay::store_ino;
+use crate::priority::heavy;
 use crate::store::{Folder, Store};
 
 const LENT: &str = "leasefs";
@@ -178,7 +179,7 @@ impl GitFolders {
         };
         if !self.opened.contains_key(&work_tree) {
             let Some(repository) = repository() else { return Ok(Route::Hidden) };
-            let private = self.settings.open(store, &repository, &work_tree, &mut judge)?;
+            let private = heavy(|| self.settings.open(store, &repository, &work_tree, &mut judge))?;
             self.opened.insert(work_tree.clone(), private);
         }
         let private = self.opened.get_mut(&work_tree).expect("it was just opened");
@@ -193,7 +194,7 @@ impl GitFolders {
             && folder.host_path(&path).with_extension("idx").exists()
             && let Some(repository) = repository()
             && let Ok(renewed) =
-                self.settings.borrow(store, &repository, &private.origin.refs, private.seed.path(), &mut judge)?
+                heavy(|| self.settings.borrow(store, &repository, &private.origin.refs, private.seed.path(), &mut judge))?
         {
             loan.lendable = renewed.lendable;
         }

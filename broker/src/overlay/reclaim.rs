@@ -11,6 +11,7 @@ use rustc_hash::FxHashMap;
 
 use super::{Body, CHUNK_BYTES, Content, Extent, Ino, Overlay, Record, Tree};
 use crate::error::FsResult;
+use crate::priority::heavy;
 
 /// Holes shorter than this are filled when a file is rewritten in one piece.
 const SMALL_HOLE_BYTES: u64 = 4096;
@@ -39,7 +40,7 @@ impl Overlay {
         if self.retired || (dead <= slack + live / 2 && self.journal.len() <= self.journal_limit) {
             return;
         }
-        let outcome = self.reclaim();
+        let outcome = heavy(|| self.reclaim());
         self.unreclaimable = match &outcome {
             Ok(()) => 0,
             Err(error) => {
@@ -97,6 +98,11 @@ impl Overlay {
             return Ok(());
         }
         let (old, meta, tie) = (old.clone(), node.meta, node.tie);
+        let new = heavy(|| self.in_one_piece(&old))?;
+        self.record([Record::Put { ino, meta, body: Body::File(new), tie }])
+    }
+
+    fn in_one_piece(&mut self, old: &Content) -> FsResult<Content> {
         let (mut new, mut bytes, mut end) = (Content::default(), Vec::new(), 0);
         while let Some(start) = old.next_data(end) {
             end = start;
@@ -106,11 +112,11 @@ impl Overlay {
                 }
                 end = at + u64::from(extent.len);
             }
-            self.reader().read(&old, start, end - start, &mut bytes)?;
+            self.reader().read(old, start, end - start, &mut bytes)?;
             new.write(start, self.append(&bytes)?);
         }
         new.resize(old.size());
-        self.record([Record::Put { ino, meta, body: Body::File(new), tie }])
+ Ok(new)
     }
 }
 

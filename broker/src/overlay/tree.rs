@@ -68,6 +68,8 @@ pub struct Node {
     pub lookups: u64,
     /// The store's entries are all in `entries`.
     pub listed: bool,
+    /// How many names were looked for in the store, one by one.
+    pub misses: u8,
     /// The kernel may hold bytes of the store's copy.
     pub served: bool,
     /// A person has let the task open it.
@@ -77,20 +79,19 @@ pub struct Node {
 }
 
 impl Node {
-    fn new(meta: Meta, body: Body, tie: Tie) -> Self {
+    fn new(meta: Meta, body: Body, tie: Tie) -> Box<Self> {
         let (links, entries) = Default::default();
-        Self {
+        Box::new(Self {
             meta,
             body,
             tie,
             links,
             entries,
             lookups: 0,
-            listed: false,
+            listed: false, misses: 0,
             served: false,
             approved: false,
-            writable: None,
-        }
+            writable: None, })
     }
 
     pub fn is_folder(&self) -> bool {
@@ -142,7 +143,7 @@ impl Node {
 }
 
 pub struct Tree {
-    pub(super) nodes: FxHashMap<Ino, Node>,
+    pub(super) nodes: FxHashMap<Ino, Box<Node>>,
     pub(super) bases: BTreeMap<RelPath, Base>,
     pub(super) seen: FxHashMap<RelPath, Seen>,
     pub(super) next_ino: Ino,
@@ -171,7 +172,7 @@ impl Tree {
     }
 
     pub fn nodes(&self) -> impl Iterator<Item = (Ino, &Node)> {
-        self.nodes.iter().map(|(&ino, node)| (ino, node))
+        self.nodes.iter().map(|(&ino, node)| (ino, &**node))
     }
 
     pub fn bytes_read(&self) -> u64 {

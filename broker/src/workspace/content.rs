@@ -7,6 +7,7 @@ use super::Workspace;
 use crate::error::{FsError, FsResult};
 use crate::outline::{MAX_OUTLINED_BYTES, outline};
 use crate::overlay::{Body, Content, Ino, Record, Seen, Tie};
+use crate::priority::heavy;
 use crate::quota::{MAX_FILE_BYTES, Usage};
 use crate::store::remote::Wanted;
 use crate::store::{Entry, Opened};
@@ -186,7 +187,7 @@ impl Workspace {
 
     fn check_pin(&self, ino: Ino, file: &Opened) -> FsResult<()> {
         let Some(pin) = self.pin(ino) else { return Ok(()) };
-        if file.hash()? == pin { Ok(()) } else { Err(FsError::Unpinned) }
+        if heavy(|| file.hash())? == pin { Ok(()) } else { Err(FsError::Unpinned) }
     }
 
     /// After a read: the bytes are the pinned ones only if the file has not changed since its check.

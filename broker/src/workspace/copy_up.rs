@@ -6,6 +6,7 @@ use rustix::io::Errno;
 use super::Workspace;
 use crate::error::FsResult;
 use crate::overlay::{Base, Body, CHUNK_BYTES, Content, Hash, Ino, Record, Tie};
+use crate::priority::heavy_if;
 use crate::quota::Usage;
 use crate::store::{Entry, Kind, Version};
 
@@ -116,7 +117,7 @@ impl Workspace {
                 };
                 let Copy { entry, mut content, hash } = match wanted {
                     0 => Copy { entry, content: Content::default(), hash: None },
-                    _ => self.copy_from_store(ino, wanted)?,
+                    _ => heavy_if(size.min(wanted) > CHUNK_BYTES, || self.copy_from_store(ino, wanted))?,
                 };
                 let base = Base { hash, content: (keep && hash.is_some()).then(|| content.clone()), ..Base::of(entry) };
                 content.resize(content.size().min(limit));

@@ -5,12 +5,18 @@ use rustix::io::Errno;
 
 use super::{Attributes, Workspace};
 use crate::error::FsResult;
-use crate::overlay::{Body, Entries, Ino, Node, ROOT};
+use crate::overlay::{Body, Entries, Ino, Node, ROOT, Tie};
+use crate::priority::heavy_if;
 use crate::store::Kind;
 use crate::store::remote::Wanted;
 
 /// How often to chase a file that the host keeps replacing.
 const HOLD_TRIES: usize = 8;
+
+/// After this many lookups in one host folder more will follow, and listing it is cheaper.
+const RUN_OF_LOOKUPS: u8 = 4;
+/// A host folder of this size has up to about 2,000 entries.
+const SMALL_FOLDER_BYTES: u64 = 64 << 10;
 
 pub struct Listed<'a> {
     pub name: &'a [u8],
@@ -117,6 +123,11 @@ impl Workspace {
         if self.overlay.base(&path).is_some() {
             return Ok(None);
         }
+        let misses = &mut self.overlay.cached_mut(folder)?.misses;
+        *misses = misses.saturating_add(1);
+        if *misses == RUN_OF_LOOKUPS && self.is_small(folder, &folder_path) && self.fill(folder).is_ok() {
+            return self.child(folder, name);
+        }
         self.watch(folder, &folder_path)?;
         let place = self.source.policy().place(&path);
         Ok(self.source.find(&path, &place)?.visible().map(|entry| self.overlay.follow(folder, name, &path, &entry)))
@@ -130,7 +141,22 @@ impl Workspace {
         let Some(folder_path) = self.mirrored_path(folder)? else { return Ok(()) };
         self.watch(folder, &folder_path)?;
         self.read_ahead_of(folder, Wanted::Listing);
-        for (name, path, entry) in self.source.list(&folder_path)? {
+        let is_large = self.source.store().folder().is_some() && !self.is_small(folder, &folder_path);
+        heavy_if(is_large, || self.take_listing(folder, &folder_path))
+    }
+
+    /// Whether the host has it as a folder that is quick to list.
+    fn is_small(&self, folder: Ino, path: &RelPath) -> bool {
+        let size = match self.overlay.node(folder).map(|node| node.tie) {
+            _ if self.source.store().folder().is_none() => None,
+            Ok(Tie::Follows(version)) => Some(version.size),
+            _ => self.source.store().stat(path).ok().flatten().map(|entry| entry.version.size),
+        };
+        size.is_some_and(|size| size <= SMALL_FOLDER_BYTES)
+    }
+
+    fn take_listing(&mut self, folder: Ino, folder_path: &RelPath) -> FsResult<()> {
+        for (name, path, entry) in self.source.list(folder_path)? {
             match self.folder(folder)?.entries.get(&name) {
                 _ if self.overlay.base(&path).is_some() => {}
                 None => drop(self.overlay.follow(folder, &name, &path, &entry)),

@@ -8,6 +8,7 @@ use rustix::io::Errno;
 use super::Workspace;
 use crate::error::FsResult;
 use crate::overlay::{Ino, Record};
+use crate::priority::heavy_if;
 use crate::quota::Usage;
 use crate::store::Kind;
 use crate::time::Time;
@@ -39,6 +40,11 @@ struct Move {
 impl Workspace {
     pub fn rename(&mut self, from: (Ino, &Name), to: (Ino, &Name), mode: RenameMode) -> FsResult<()> {
         let (from, to) = (self.spot(from)?, self.spot(to)?);
+        let involves_folder = [from.node, to.node].into_iter().flatten().any(|ino| self.folder(ino).is_ok());
+        heavy_if(involves_folder, || self.move_between(&from, &to, mode))
+    }
+
+    fn move_between(&mut self, from: &Spot, to: &Spot, mode: RenameMode) -> FsResult<()> {
         let moved = from.node.ok_or(Errno::NOENT)?;
         match (mode, to.node) {
             (RenameMode::NoReplace, Some(_)) => return Err(Errno::EXIST.into()),
@@ -54,9 +60,9 @@ impl Workspace {
             self.check_removable(replaced, moves_folder)?;
         }
         let mut involved = Move::default();
-        let allowed = self.decide_move(moved, &from, &to, &mut involved)?;
+        let allowed = self.decide_move(moved, from, to, &mut involved)?;
         if let Some(exchanged) = exchanged {
-            self.decide_move(exchanged, &to, &from, &mut involved)?;
+            self.decide_move(exchanged, to, from, &mut involved)?;
         }
         let Move { to_copy, mut vacated, filled } = involved;
         vacated.extend(replaced.filter(|&ino| self.is_deletion(&to.path, ino)).map(|_| to.path.clone()));

@@ -70,7 +70,7 @@ static WATCHER: LazyLock<Option<Arc<Watcher>>> = LazyLock::new(|| {
         let watcher =
             Arc::new(Watcher { inotify: inotify::init(CreateFlags::CLOEXEC)?, subscribers: Mutex::default() });
         let reader = watcher.clone();
-        std::thread::Builder::new().name("watcher".into()).spawn(move || reader.deliver())?;
+        crate::priority::heavy(|| std::thread::Builder::new().name("watcher".into()).spawn(move || reader.deliver()))?;
         Ok(watcher)
     };
     start().inspect_err(|error| tracing::warn!(%error, "no inotify; host folders will be polled")).ok()

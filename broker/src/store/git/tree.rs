@@ -259,7 +259,7 @@ impl Remote for Tree {
         file.parent().map_or(Ok(()), disk::create_private_folder)?;
         disk::replace_durably(
             file,
-            format!("{} {}", self.time.secs, self.commit.as_deref().unwrap_or_default()).as_bytes(),
+            format!("{} {}", { self.time.secs }, self.commit.as_deref().unwrap_or_default()).as_bytes(),
         )
     }
 

@@ -1,0 +1,41 @@
+//! The calls of the broker's that have no safe wrapper.
+#![allow(unsafe_code)]
+
+use std::io;
+
+/// Blocks above this come from the kernel and go back to it. Left to adapt, the allocator would
+/// soon clear and keep each mount's 16 MiB request buffer, of which little is ever used.
+#[cfg(target_env = "gnu")]
+const MAPPED_BLOCK_BYTES: i32 = 4 << 20;
+
+fn checked(result: libc::c_long) -> io::Result<()> {
+    if result < 0 { Err(io::Error::last_os_error()) } else { Ok(()) }
+}
+
+/// Gives the calling thread the lowest claim on a core, for good. Its claim on the disk stays.
+pub fn become_idle_class() -> io::Result<()> {
+    const THREAD: libc::c_long = 1;
+    const BEST_EFFORT: libc::c_long = 2 << 13 | 4;
+    // SAFETY: it takes only numbers.
+    checked(unsafe { libc::syscall(libc::SYS_ioprio_set, THREAD, 0, BEST_EFFORT) })?;
+    let priority: libc::c_int = 0;
+    // SAFETY: the kernel's `sched_param` is one `int`, which it only reads.
+    checked(unsafe { libc::syscall(libc::SYS_sched_setscheduler, 0, libc::SCHED_IDLE, &raw const priority) })
+}
+
+pub fn tune_allocator() {
+    // SAFETY: it takes only numbers, and locks what it changes.
+    #[cfg(target_env = "gnu")]
+    unsafe {
+        libc::mallopt(libc::M_MMAP_THRESHOLD, MAPPED_BLOCK_BYTES);
+        libc::mallopt(libc::M_TRIM_THRESHOLD, 2 * MAPPED_BLOCK_BYTES);
+    }
+}
+
+pub fn return_free_memory() {
+    // SAFETY: it takes only a number, and locks what it changes.
+    #[cfg(target_env = "gnu")]
+    unsafe {
+        libc::malloc_trim(0);
+    }
+}
