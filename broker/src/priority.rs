@@ -18,7 +18,8 @@ pub fn lower() {
     STAND_IN.with(|cell| {
         // The stand-in may run wherever the broker may, even if this thread is tied to a core.
         let release = |_| _ = sched_getaffinity(Some(getpid())).and_then(|all| sched_setaffinity(None, &all));
-        let builder = || ThreadPoolBuilder::new().num_threads(1).thread_name(|_| "stand-in".into()).start_handler(release);
+        let builder =
+            || ThreadPoolBuilder::new().num_threads(1).thread_name(|_| "stand-in".into()).start_handler(release);
         if cell.get().is_none()
             && let Ok(stand_in) = builder().build()
         {

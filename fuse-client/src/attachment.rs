@@ -76,7 +76,11 @@ impl Attachment {
     /// Passes the mounted device on and closes this copy, so the mount cannot outlive the broker.
     pub fn hand_over(&self, device: Device) -> Result<(), MountError> {
         let processes = std::fs::File::open("/proc");
-        Ok(socket::send(&self.0, &[], &Vec::from_iter([device.as_fd()].into_iter().chain(processes.iter().map(AsFd::as_fd))))?)
+        Ok(socket::send(
+            &self.0,
+            &[],
+            &Vec::from_iter([device.as_fd()].into_iter().chain(processes.iter().map(AsFd::as_fd))),
+        )?)
     }
 }
 

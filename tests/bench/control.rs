@@ -7,7 +7,8 @@ use std::time::{Duration, Instant};
 use leasefs_proto::v1::GrantRequest;
 use leasefs_proto::v1::broker_client::BrokerClient;
 
-use crate::figures::Times;
+use crate::figures::{self, milliseconds, print_rounds};
+use crate::scale::make_files;
 use crate::world::World;
 
 const GRANTS: usize = 2000;
@@ -16,14 +17,8 @@ const CACHE_EVERYTHING: &str =
 
 const ASK: &str = "cat asked >/dev/null 2>&1 & until leasefs approve | grep asked; do :; done";
 
-fn milliseconds(start: Instant) -> f64 {
-    start.elapsed().as_secs_f64() * 1000.0
-}
-
 fn timed(world: &World, name: &'static str, script: &str) -> (&'static str, f64) {
-    let start = Instant::now();
-    world.sh(script).ok();
-    (name, milliseconds(start))
+    (name, figures::timed(world, script).0)
 }
 
 /// The commands of one task's life, each with its time. That includes starting a shell.
@@ -99,27 +94,13 @@ fn large_round(world: &World) -> Vec<(&'static str, f64)> {
     times
 }
 
-fn print_rounds(rounds: usize, round: impl Fn(usize) -> Vec<(&'static str, f64)>) {
-    let all: Vec<_> = (0..rounds).map(round).collect();
-    for (index, (name, _)) in all[0].iter().enumerate() {
-        let mut times = Times::default();
-        all.iter().for_each(|round| times.add(round[index].1));
-        println!("| {name} | {times} |");
-    }
-}
-
 pub fn report(world: &World, rounds: usize) {
     world.sh("rm -rf $LEASEFS_HOME; leasefs ls").ok();
     println!("\n| Command | Time |\n|---|--:|");
     print_rounds(rounds, |number| round(world, number));
     print_rounds(rounds, |_| vec![("A lapse, until the last cached read", lapse(world))]);
     print_rounds(rounds, |_| vec![("`quarantine`, until a forking tree of processes is dead", quarantine(world))]);
-    world
-        .run(
-            "--name big",
-            "for d in {1..200}; do mkdir -p made/$d; for f in {1..500}; do echo $d $f >made/$d/$f; done; done",
-        )
-        .ok();
+    world.run("--name big", &make_files(1000)).ok();
     print_rounds(rounds, |_| large_round(world));
     let mut times = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap().block_on(async {
         let (mut broker, mut times) = (BrokerClient::new(world.orchestrator().await), Vec::new());

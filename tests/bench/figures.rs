@@ -1,6 +1,30 @@
 //! How measurements are summed up.
 
 use std::fmt;
+use std::time::Instant;
+
+use crate::world::World;
+
+pub fn milliseconds(start: Instant) -> f64 {
+    start.elapsed().as_secs_f64() * 1000.0
+}
+
+/// A script's time, which includes starting a shell, and its output.
+pub fn timed(world: &World, script: &str) -> (f64, String) {
+    let start = Instant::now();
+    let output = world.sh(script).ok();
+    (milliseconds(start), output)
+}
+
+/// Prints a line for each figure that `round` gives.
+pub fn print_rounds(rounds: usize, round: impl Fn(usize) -> Vec<(&'static str, f64)>) {
+    let all: Vec<_> = (0..rounds).map(round).collect();
+    for (index, (name, _)) in all[0].iter().enumerate() {
+        let mut times = Times::default();
+        all.iter().for_each(|round| times.add(round[index].1));
+        println!("| {name} | {times} |");
+    }
+}
 
 /// Milliseconds, in order.
 #[derive(Clone, Default)]

@@ -10,9 +10,9 @@ use std::time::Duration;
 
 use fuser::{
     Errno, FallocateFlags, FileAttr, FileHandle, FileType, Filesystem, FopenFlags, Forget, Generation, INodeNo,
-    InitFlags, IoctlFlags, ReplyIoctl, KernelConfig, LockOwner, Mode, OpenAccMode, OpenFlags, Owner, RenameFlags, ReplyAttr, ReplyCreate,
-    ReplyData, ReplyDirectory, ReplyDirectoryPlus, ReplyEmpty, ReplyEntry, ReplyLseek, ReplyOpen, ReplyStatfs,
-    ReplyWrite, Request, SecurityContext, SetAttr, TimeOrNow, Whence, WriteFlags,
+    InitFlags, IoctlFlags, KernelConfig, LockOwner, Mode, OpenAccMode, OpenFlags, Owner, RenameFlags, ReplyAttr,
+    ReplyCreate, ReplyData, ReplyDirectory, ReplyDirectoryPlus, ReplyEmpty, ReplyEntry, ReplyIoctl, ReplyLseek,
+    ReplyOpen, ReplyStatfs, ReplyWrite, Request, SecurityContext, SetAttr, TimeOrNow, Whence, WriteFlags,
 };
 use leasefs_schema::Name;
 
@@ -117,13 +117,7 @@ pub struct Adapter {
 
 impl Adapter {
     pub fn new(dispatcher: Arc<Dispatcher>, (uid, gid): (u32, u32)) -> Self {
-        Self {
-            dispatcher,
-            shown: Shown { uid, gid },
-            skips_open: false,
-            skips_opendir: false,
-            
-        }
+        Self { dispatcher, shown: Shown { uid, gid }, skips_open: false, skips_opendir: false }
     }
 
     fn make<R: Reply>(
@@ -427,7 +421,10 @@ impl Filesystem for Adapter {
                 let mut bytes = READ_BUFFER.take();
                 workspace.read(ino.0, offset, len, &mut bytes).map(|()| bytes)
             },
-            |reply, bytes| { reply.data(&bytes); READ_BUFFER.set(bytes); },
+            |reply, bytes| {
+                reply.data(&bytes);
+                READ_BUFFER.set(bytes);
+            },
         );
     }
 
@@ -484,7 +481,17 @@ impl Filesystem for Adapter {
     }
 
     /// Programs probe with these all the time, as `isatty` does.
-    fn ioctl(&self, request: &Request, _: INodeNo, _: FileHandle, _: IoctlFlags, _: u32, _: &[u8], _: u32, reply: ReplyIoctl) {
+    fn ioctl(
+        &self,
+        request: &Request,
+        _: INodeNo,
+        _: FileHandle,
+        _: IoctlFlags,
+        _: u32,
+        _: &[u8],
+        _: u32,
+        reply: ReplyIoctl,
+    ) {
         reply.error(Errno::ENOTTY);
         self.dispatcher.on(request).wait_for_next();
     }

@@ -72,16 +72,7 @@ pub struct Dispatcher {
 impl Dispatcher {
     pub fn new(session: Arc<Session>, workspace: Arc<Mutex<Workspace>>, asking: Asking, crew: Arc<Crew>) -> Self {
         let meter = workspace.lock().overlay.meter().clone();
-        Self {
-            asking,
-            meter,
-            session,
-            workspace,
-            notifier: OnceLock::new(),
-            crew,
-            deferred: 0.into(),
-            
-        }
+        Self { asking, meter, session, workspace, notifier: OnceLock::new(), crew, deferred: 0.into() }
     }
 
     /// Notes which process the next operation is for.
@@ -277,9 +268,7 @@ impl Dispatcher {
 }
 
 fn spawn(work: impl FnOnce() + Send + 'static) -> std::io::Result<()> {
-    heavy(|| {
-        std::thread::Builder::new().spawn(work).map(drop)
-    })
+    heavy(|| std::thread::Builder::new().spawn(work).map(drop))
 }
 
 #[derive(Clone, Copy, Default)]

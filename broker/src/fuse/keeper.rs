@@ -74,8 +74,7 @@ pub fn serve(
     let mut config = fuser::Config::default();
     config.n_threads = Some(crew.threads());
     let dispatcher = Arc::new(Dispatcher::new(session.clone(), workspace.clone(), asking, crew));
-    let connection =
-        fuser::Session::from_fd(Adapter::new(dispatcher.clone(), owner), device, SessionACL::All, config)?;
+    let connection = fuser::Session::from_fd(Adapter::new(dispatcher.clone(), owner), device, SessionACL::All, config)?;
     let notifier = connection.notifier();
     dispatcher.set_notifier(connection.notifier());
     // Only the request threads may keep the device open once the session has closed.

@@ -100,7 +100,8 @@ impl Crew {
     /// Returns when this thread should read the next request. False if it must end instead.
     pub fn after_answer(self: &Arc<Self>, caller: u32) -> bool {
         let is_new_caller = caller != 0 && self.caller.swap(caller, Ordering::Relaxed) != caller;
-        let take_role = || Role { is_lead: !std::mem::replace(&mut self.roster.lock().has_lead, true), crew: self.clone() };
+        let take_role =
+            || Role { is_lead: !std::mem::replace(&mut self.roster.lock().has_lead, true), crew: self.clone() };
         let is_whole = if ROLE.with(|role| role.get_or_init(take_role).is_lead) {
             self.lead(is_new_caller)
         } else {
@@ -186,8 +187,9 @@ impl Crew {
             if !self.is_shadows_turn.load(Ordering::Relaxed) {
                 let mut roster = self.roster.lock();
                 roster.shadow = Some(rustix::thread::gettid());
-                self.changed
-                    .wait_while(&mut roster, |roster| !roster.is_broken && !self.is_shadows_turn.load(Ordering::Relaxed));
+                self.changed.wait_while(&mut roster, |roster| {
+                    !roster.is_broken && !self.is_shadows_turn.load(Ordering::Relaxed)
+                });
                 if roster.is_broken {
                     return false;
                 }

@@ -33,7 +33,7 @@ impl Spinner {
     }
 
     /// Says whether requests come thick and a core is free.
-pub fn note_answer(&mut self) -> bool {
+    pub fn note_answer(&mut self) -> bool {
         let now = Instant::now();
         if now - std::mem::replace(&mut self.last_answer, now) > THICK_GAP {
             return false;
@@ -48,7 +48,9 @@ pub fn note_answer(&mut self) -> bool {
 
     pub fn spin(&self) {
         let mut waits = [PollFd::new(&self.device, PollFlags::IN)];
-        while rustix::event::poll(&mut waits, Some(&Timespec::default())) == Ok(0) && self.last_answer.elapsed() < SPIN_TIME {}
+        while rustix::event::poll(&mut waits, Some(&Timespec::default())) == Ok(0)
+            && self.last_answer.elapsed() < SPIN_TIME
+        {}
     }
 }
 

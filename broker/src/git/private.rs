@@ -193,8 +193,9 @@ impl GitFolders {
             && loan.lendable.lends(&path).is_none()
             && folder.host_path(&path).with_extension("idx").exists()
             && let Some(repository) = repository()
-            && let Ok(renewed) =
-                heavy(|| self.settings.borrow(store, &repository, &private.origin.refs, private.seed.path(), &mut judge))?
+            && let Ok(renewed) = heavy(|| {
+                self.settings.borrow(store, &repository, &private.origin.refs, private.seed.path(), &mut judge)
+            })?
         {
             loan.lendable = renewed.lendable;
         }

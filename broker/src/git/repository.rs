@@ -156,7 +156,8 @@ impl Repositories {
         let metadata = if_present(fs::metadata(repository.index_path()))?;
         let stamp = metadata.map(|index| (index.ino(), index.len(), index.ctime(), index.ctime_nsec()));
         if self.indexes.get(&repository.git_dir).is_none_or(|(known, _)| *known != stamp) {
-            self.indexes.insert(repository.git_dir.clone(), (stamp, crate::priority::heavy(|| repository.read_index())?));
+            self.indexes
+                .insert(repository.git_dir.clone(), (stamp, crate::priority::heavy(|| repository.read_index())?));
         }
         let (_, index) = &self.indexes[&repository.git_dir];
         let inside = path.strip_prefix(&repository.work_tree).map_err(io::Error::other)?.as_os_str().as_bytes();

@@ -116,7 +116,7 @@ impl Overlay {
             new.write(start, self.append(&bytes)?);
         }
         new.resize(old.size());
- Ok(new)
+        Ok(new)
     }
 }
 

@@ -88,10 +88,12 @@ impl Node {
             links,
             entries,
             lookups: 0,
-            listed: false, misses: 0,
+            listed: false,
+            misses: 0,
             served: false,
             approved: false,
-            writable: None, })
+            writable: None,
+        })
     }
 
     pub fn is_folder(&self) -> bool {
