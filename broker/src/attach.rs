@@ -1,12 +1,13 @@
-//! The attach socket: it takes a token, and a FUSE device or a sandbox's sockets, and does nothing else.
+//! Takes a token, and a FUSE device, a relay or a sandbox's sockets, and does nothing else.
 
 use std::io;
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
+use leasefs_proto::relay::Wire;
 use leasefs_proto::socket;
 use leasefs_proto::v1::attach_event::Event;
 use leasefs_proto::v1::{Accepted, AttachEvent, AttachRequest};
@@ -18,7 +19,8 @@ use crate::audit::{Entry, Kind};
 use crate::broker::Broker;
 use crate::egress;
 use crate::error::{Doing, Error, Result};
-use crate::fuse::{self, Asking, Peer, Session};
+use crate::fuse::{self, Asking, Peer, Session, Transport};
+use crate::relay::{self, Pump};
 use crate::task::{SharedWorkspace, Task};
 use crate::time::format_ms;
 
@@ -32,13 +34,25 @@ struct Attached {
     store: String,
 }
 
-/// Serves one client until its mount has ended.
-pub fn serve_client(broker: &Broker, client: &UnixStream) -> io::Result<()> {
+/// A place among the clients that have not shown a token yet.
+pub type Stranger = tokio::sync::OwnedSemaphorePermit;
+
+fn hear(wire: &mut Wire, _: Stranger) -> io::Result<AttachRequest> {
+    wire.hear(Instant::now() + CLIENT_TIME)
+}
+
+/// Serves one client of the attach socket until its mount has ended.
+pub fn serve_client(broker: &Broker, client: &UnixStream, stranger: Stranger) -> io::Result<()> {
+    // The client waits for an answer, so nothing that follows its request is read ahead.
+    let mut wire = Wire::new(client.try_clone()?.into(), None)?;
+    let request = hear(&mut wire, stranger)?;
+    if request.relay.is_some() {
+        return serve_relay(broker, wire, &request);
+    }
+    drop(wire);
     client.set_nonblocking(false)?;
     client.set_read_timeout(Some(CLIENT_TIME))?;
     client.set_write_timeout(Some(CLIENT_TIME))?;
-    let Some(frame) = socket::receive(client)? else { return Ok(()) };
-    let request = AttachRequest::decode(frame.payload.as_slice())?;
     let answer = |event| socket::send(client, &AttachEvent { event: Some(event) }.encode_to_vec(), &[]);
     if request.network {
         let served = broker
@@ -46,33 +60,58 @@ pub fn serve_client(broker: &Broker, client: &UnixStream) -> io::Result<()> {
             .and_then(|access| egress::serve(broker, access, client));
         return served.or_else(|error| answer(Event::Ended(error.to_string())));
     }
-    let Attached { task, session, workspace, store } = match admit(broker, client, &request) {
-        Ok(attached) => attached,
-        Err(error) => return answer(Event::Ended(error.to_string())),
+    match admit(broker, client, &request) {
+        Err(error) => answer(Event::Ended(error.to_string())),
+        Ok(attached) => attached.serve(broker, |_, store| {
+            answer(Event::Accepted(Accepted { store, ..Default::default() }))?;
+            let mut descriptors = socket::receive(client)?.ok_or(io::ErrorKind::UnexpectedEof)?.descriptors.into_iter();
+            let device = descriptors.next().filter(is_fuse_device).ok_or(io::ErrorKind::InvalidInput)?;
+            let transport = Transport::Direct { processes: descriptors.next().filter(is_proc) };
+            Ok(Peer { device, owner: (request.uid, request.gid), transport })
+        }),
+    }
+}
+
+/// Serves one client of another address.
+pub fn serve_guest(broker: &Broker, mut wire: Wire, stranger: Stranger) -> io::Result<()> {
+    let request = hear(&mut wire, stranger)?;
+    serve_relay(broker, wire, &request)
+}
+
+fn serve_relay(broker: &Broker, wire: Wire, request: &AttachRequest) -> io::Result<()> {
+    let Some(terms) = &request.relay else {
+        return Pump::refuse(wire, "this address takes only relays\nMount with --broker ADDRESS.".into());
     };
-    // A fault while serving one mount must still free its task for the next.
-    let served = catch_unwind(AssertUnwindSafe(|| {
-        answer(Event::Accepted(Accepted { store: store.clone() }))?;
-        let Some(frame) = socket::receive(client)? else { return Ok(()) };
-        let mut descriptors = frame.descriptors.into_iter();
-        let device = descriptors.next().filter(is_fuse_device).ok_or(io::ErrorKind::InvalidInput)?;
-        let peer = Peer { device, processes: descriptors.next().filter(is_proc), owner: (request.uid, request.gid) };
-        tracing::debug!(task = %task.name, mount = request.mount, "attached");
-        let asking = Asking {
-            task: task.name.clone(),
-            asks: task.asks.clone(),
-            store: store.into(),
-            timeout: broker.config.ask_timeout.0,
-        };
-        fuse::serve(asking, &session, &workspace, peer)
-    }));
-    session.finish();
-    match served {
-        Ok(outcome) => {
-            workspace.lock().detach();
-            outcome
-        }
-        Err(_) => Err(io::Error::other("the mount's keeper panicked")),
+    if !terms.resume.is_empty() {
+        return relay::resume(wire, terms);
+    }
+    let (client, events) = UnixStream::pair()?;
+    client.set_write_timeout(Some(CLIENT_TIME))?;
+    match admit(broker, &client, request) {
+        Err(error) => Pump::refuse(wire, error.to_string()),
+        Ok(attached) => attached.serve(broker, |session, store| {
+            Pump::start(wire, terms, (session.clone(), events), store, (request.uid, request.gid))
+        }),
+    }
+}
+
+impl Attached {
+    fn serve(self, broker: &Broker, meet: impl FnOnce(&Arc<Session>, String) -> io::Result<Peer>) -> io::Result<()> {
+        let Self { task, session, workspace, store } = self;
+        // A fault while serving one mount must still free its task for the next.
+        let served = catch_unwind(AssertUnwindSafe(|| {
+            let peer = meet(&session, store.clone())?;
+            tracing::debug!(task = %task.name, store, "attached");
+            let asking = Asking {
+                task: task.name.clone(),
+                asks: task.asks.clone(),
+                store: store.into(),
+                timeout: broker.config.ask_timeout.0,
+            };
+            fuse::serve(asking, &session, &workspace, peer)
+        }));
+        session.finish();
+        served.map_err(|_| io::Error::other("the mount's keeper panicked")).inspect(|_| workspace.lock().detach())?
     }
 }
 

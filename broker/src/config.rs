@@ -32,6 +32,8 @@ pub struct Config {
     /// Where Prometheus can scrape.
     pub metrics: Option<SocketAddr>,
     pub tcp: Option<Tcp>,
+    pub fleet: Option<crate::fleet::Settings>,
+    pub relay: crate::relay::Settings,
     pub stores: BTreeMap<String, Settings>,
     /// How much of remote files is kept on the disk.
     pub cache_bytes: Size,
@@ -63,6 +65,8 @@ impl Default for Config {
             check_timeout: minutes(1),
             metrics: None,
             tcp: None,
+            fleet: None,
+            relay: Default::default(),
             stores: BTreeMap::new(),
             cache_bytes: Size(4 << 30),
             credentials: BTreeMap::new(),
@@ -105,6 +109,11 @@ impl Config {
             };
             checked.map_err(|problem| invalid(format!(", store {name:?}"), &problem))?;
         }
+        config
+            .fleet
+            .iter()
+            .try_for_each(|fleet| fleet.check())
+            .map_err(|problem| invalid(", [fleet]".into(), &problem))?;
         for rule in &config.rules {
             rule.check(&config.labels).map_err(|problem| invalid(format!(", rule {:?}", rule.name), problem))?;
         }

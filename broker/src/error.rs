@@ -75,6 +75,10 @@ pub enum Error {
     /// It met another request, and may be tried again from its start.
     #[error("{0}")]
     Aborted(String),
+    #[error("task {task} is on host {host}\nUse another name, or run this there.")]
+    Elsewhere { task: String, host: String },
+    #[error("cannot reach the fleet: {0}\nCheck etcd, and `[fleet]` in the broker's config.")]
+    Fleet(String),
     #[error("cannot {action}: {cause}")]
     Failed { action: String, cause: Box<dyn std::error::Error + Send + Sync> },
     #[error("the task database failed: {0}")]
@@ -112,7 +116,8 @@ impl From<Error> for Status {
             Error::Manifest(_) => (Code::InvalidArgument, "BAD_MANIFEST"),
             Error::Invalid(_) => (Code::InvalidArgument, "BAD_REQUEST"),
             Error::Token(_) => (Code::Unauthenticated, "BAD_TOKEN"),
-            Error::Precondition(_) => (Code::FailedPrecondition, "WRONG_STATE"),
+            Error::Fleet(_) => (Code::Unavailable, "NO_FLEET"),
+            Error::Precondition(_) | Error::Elsewhere { .. } => (Code::FailedPrecondition, "WRONG_STATE"),
             Error::Denied(_) => (Code::PermissionDenied, "DENIED"),
             Error::NeedsPerson(_) => (Code::PermissionDenied, "NEEDS_PERSON"),
             Error::Aborted(_) => (Code::Aborted, "TRY_AGAIN"),

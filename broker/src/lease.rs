@@ -3,11 +3,12 @@
 //! A deadline is kept on two clocks, and has passed when it has on either: the wall clock, which
 //! lasts through a reboot, and the time since boot, which counts suspend and cannot be set back.
 
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
 use leasefs_schema::{Manifest, TaskName};
-use parking_lot::Mutex;
+use parking_lot::{Condvar, Mutex};
 use rustix::time::ClockId;
 use serde::{Deserialize, Serialize};
 
@@ -82,16 +83,20 @@ impl Deadline {
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Ended {
+    /// The broker is not in touch with its fleet.
+    CutOff,
     Lapsed,
     Frozen,
-    Expired { at_ms: u64 },
+    Expired {
+        at_ms: u64,
+    },
     Revoked,
 }
 
 impl Ended {
     /// Whether mounts and processes wait for access to come back.
     pub fn is_pause(self) -> bool {
-        matches!(self, Self::Lapsed | Self::Frozen)
+        matches!(self, Self::CutOff | Self::Lapsed | Self::Frozen)
     }
 }
 
@@ -138,23 +143,90 @@ pub struct Outlook {
     pub notice: Duration,
 }
 
+/// Until when a broker is in touch with its fleet, and so may give access at all.
+#[derive(Default)]
+pub struct Contact {
+    /// With why it was last not extended.
+    state: Mutex<(Option<Deadline>, String)>,
+    extended: Condvar,
+    has_ended: AtomicBool,
+}
+
+impl Contact {
+    fn deadline(&self) -> Deadline {
+        let until = self.state.lock().0.filter(|_| !self.has_ended());
+        until.unwrap_or_else(|| Deadline::new(Moment::now(), Duration::ZERO))
+    }
+
+    pub fn left(&self) -> Duration {
+        self.deadline().left_at(Moment::now())
+    }
+
+    pub fn extend(&self, until: Deadline) {
+        *self.state.lock() = (Some(until), String::new());
+        self.extended.notify_all();
+    }
+
+    pub fn end(&self) {
+        self.has_ended.store(true, Ordering::SeqCst);
+    }
+
+    pub fn has_ended(&self) -> bool {
+        self.has_ended.load(Ordering::SeqCst)
+    }
+
+    /// Says whether that is news.
+    pub fn note_obstacle(&self, obstacle: String) -> bool {
+        std::mem::replace(&mut self.state.lock().1, obstacle).is_empty()
+    }
+
+    pub fn obstacle(&self) -> String {
+        Some(self.state.lock().1.clone())
+            .filter(|obstacle| !obstacle.is_empty())
+            .unwrap_or("etcd has not answered".into())
+    }
+
+    /// Whether it is in touch, now or within `limit`.
+    pub fn wait(&self, limit: Duration) -> bool {
+        self.extended.wait_while_for(
+            &mut self.state.lock(),
+            |(until, _)| until.is_none_or(|until| until.has_passed()),
+            limit,
+        );
+        !self.left().is_zero()
+    }
+}
+
 pub struct Lease {
     task: TaskName,
     /// With whether it was revoked.
     own: Mutex<(Terms, bool)>,
     /// What it was delegated from. It has access only while that has.
     outer: Option<Arc<Self>>,
+    contact: Option<Arc<Contact>>,
 }
 
 impl Lease {
-    pub fn new(task: TaskName, terms: Terms, revoked: bool, outer: Option<Arc<Self>>) -> Arc<Self> {
-        Arc::new(Self { task, own: Mutex::new((terms, revoked)), outer })
+    pub fn new(
+        task: TaskName,
+        terms: Terms,
+        revoked: bool,
+        outer: Option<Arc<Self>>,
+        contact: Option<Arc<Contact>>,
+    ) -> Arc<Self> {
+        Arc::new(Self { task, own: Mutex::new((terms, revoked)), outer, contact })
     }
 
     /// The lease of a call that ends at this time of the wall clock.
     pub fn for_call(self: &Arc<Self>, expires_ms: u64) -> Arc<Self> {
         let expiry = self.terms().expiry.at_most(expires_ms);
-        Self::new(self.task.clone(), Terms { expiry, lapse: None, freeze: None }, false, Some(self.clone()))
+        Self::new(
+            self.task.clone(),
+            Terms { expiry, lapse: None, freeze: None },
+            false,
+            Some(self.clone()),
+            self.contact.clone(),
+        )
     }
 
     fn links(&self) -> impl Iterator<Item = &Self> {
@@ -170,6 +242,9 @@ impl Lease {
         let Outlook { ending, depth, .. } = self.outlook();
         let (own, Self { task, outer, .. }) = (&self.task, self.links().nth(depth).unwrap_or(self));
         match ending {
+            Ended::CutOff => format!(
+                "the broker of task {own} is not in touch with its fleet\nThe task goes on when it is. `leasefs ls` says what is in the way."
+            ),
             Ended::Lapsed => format!("the lease of task {task} has lapsed\n`leasefs renew {task}` resumes it."),
             Ended::Frozen => format!("task {task} is frozen\n`leasefs thaw {task}` resumes it."),
             Ended::Expired { at_ms } if outer.is_some() => {
@@ -222,7 +297,8 @@ impl Lease {
         });
         // Of endings that have all come, the one with the least way back counts.
         let urgency = |outlook: &Outlook| (outlook.left, std::cmp::Reverse((outlook.ending, outlook.depth)));
-        endings.flatten().min_by_key(urgency).unwrap_or(revocation)
+        let cut_off = self.contact.as_ref().map(|contact| outlook(Ended::CutOff, contact.deadline()));
+        endings.flatten().chain(cut_off).min_by_key(urgency).unwrap_or(revocation)
     }
 
     pub fn time_to_expiry(&self) -> Duration {

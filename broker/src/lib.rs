@@ -2,8 +2,8 @@
 //! overlays, and commits what passes the gate. It prints nothing.
 //!
 //! From the outside in, each layer using only those after it:
-//! `serve` → `api`, `attach` → `egress` → `broker` → `gate` → `snapshots` → `task` → `fuse` → `workspace` →
-//! `source` → `git` → `monitor` → `audit`, `overlay` → `store`.
+//! `serve` → `member` → `api`, `attach` → `egress`, `relay` → `broker` → `gate` → `snapshots` → `task` → `fuse` → `workspace` →
+//! `source` → `git` → `monitor` → `fleet`, `audit`, `overlay` → `store`.
 //!
 //! Locks are taken in this order: a family of tasks, a task's work before its delegates', the stores being committed to, its workspaces by
 //! mount. The registry, the database, meters and the descriptor cache are held only briefly, and
@@ -21,11 +21,13 @@ mod descriptors;
 mod disk;
 mod egress;
 mod error;
+mod fleet;
 mod fuse;
 mod gate;
 mod git;
 mod lease;
 mod listeners;
+mod member;
 mod merge;
 mod metrics;
 mod monitor;
@@ -35,6 +37,7 @@ mod overlay;
 mod priority;
 mod progress;
 mod quota;
+mod relay;
 mod serve;
 mod snapshots;
 mod source;

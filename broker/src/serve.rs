@@ -1,22 +1,26 @@
 //! Runs the broker: one per state folder, until it is stopped or has long been idle.
 
 use std::fs::{self, File, TryLockError};
+use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
 use leasefs_proto::socket;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
-use tokio::net::UnixListener;
 use tokio::signal::unix::{SignalKind, signal};
+use tokio::sync::Semaphore;
 
-use crate::attach;
+use crate::attach::{self, Stranger};
 use crate::broker::Broker;
 use crate::config::Config;
 use crate::error::{Doing, Error, Result};
 use crate::gate::Gate;
 use crate::listeners::{Listeners, bind};
 use crate::state::StateFolder;
+use crate::{member, relay};
 
+/// For each address. Each costs a thread, and may make the broker hold a token of the largest size.
+const MAX_STRANGERS: usize = 128;
 const HOUSEKEEPING_INTERVAL: Duration = Duration::from_secs(30);
 /// How long calls that are under way get to finish with their callers still listening.
 const FINISHING_TIME: Duration = Duration::from_secs(10);
@@ -39,12 +43,17 @@ pub fn serve(state: StateFolder, lifetime: Lifetime) -> Result<()> {
     // The broker also works within the lower limit.
     setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit }).ok();
     // A caller on the network could not start it again.
-    let idle_exit = (lifetime == Lifetime::OnDemand && config.tcp.is_none()).then_some(config.idle_exit.0);
+    let idle_exit = (lifetime == Lifetime::OnDemand && config.tcp.is_none() && !config.relay.is_listening())
+        .then_some(config.idle_exit.0);
     let broker = Broker::open(state, config)?;
+    member::join(&broker)?;
     // Dropping the runtime waits for calls that are under way, so a commit is never cut short.
     let runtime =
         tokio::runtime::Builder::new_current_thread().enable_all().build().doing(|| "start the broker".into())?;
-    runtime.block_on(listen(&broker, idle_exit))
+    let served = runtime.block_on(listen(&broker, idle_exit));
+    drop(runtime);
+    member::leave(&broker);
+    served
 }
 
 fn lock(state: &StateFolder, lifetime: Lifetime) -> Result<File> {
@@ -73,6 +82,11 @@ async fn listen(broker: &Arc<Broker>, idle_exit: Option<Duration>) -> Result<()>
     let (mut terminate, mut interrupt) = (on(SignalKind::terminate())?, on(SignalKind::interrupt())?);
     // A token guards this one, so that it can be lent to a container that runs as another user.
     let attaches = bind(&broker.state.attach_socket(), 0o666)?;
+    let guests = relay::listen(&broker.config.relay, broker.state.path())?;
+    let relays = guests.iter().map(|guests| accept(broker, || guests.next(), attach::serve_guest));
+    let next_client = async || attaches.accept().await.and_then(|(client, _)| client.into_std());
+    let clients =
+        accept(broker, &next_client, |broker, client, stranger| attach::serve_client(broker, &client, stranger));
     let listeners = Listeners::start(broker).await?;
     // A server may be slow, and other tasks should not wait for it.
     let busy = broker.busy();
@@ -80,7 +94,7 @@ async fn listen(broker: &Arc<Broker>, idle_exit: Option<Duration>) -> Result<()>
     tracing::info!(state = ?broker.state.path(), pid = std::process::id(), "serving");
 
     tokio::select! {
-        () = accept_attaches(broker, attaches) => {}
+        _ = async { tokio::join!(clients, futures_util::future::join_all(relays)) } => {}
         () = keep_house(broker, idle_exit) => {}
         () = listeners.stop.notified() => {}
         _ = terminate.recv() => {}
@@ -105,12 +119,18 @@ async fn listen(broker: &Arc<Broker>, idle_exit: Option<Duration>) -> Result<()>
     Ok(())
 }
 
-async fn accept_attaches(broker: &Arc<Broker>, listener: UnixListener) {
-    loop {
-        let accepted = listener.accept().await.and_then(|(client, _)| {
-            let (client, busy) = (client.into_std()?, broker.busy());
+/// Serves each client on a thread of its own. While too many have shown no token, more wait outside.
+async fn accept<C: Send + 'static, F: Future<Output = io::Result<C>>>(
+    broker: &Arc<Broker>,
+    next: impl Fn() -> F,
+    serve: fn(&Broker, C, Stranger) -> io::Result<()>,
+) {
+    let strangers = Arc::new(Semaphore::new(MAX_STRANGERS));
+    while let Ok(place) = strangers.clone().acquire_owned().await {
+        let accepted = next().await.and_then(|client| {
+            let busy = broker.busy();
             std::thread::Builder::new().name("keeper".into()).spawn(move || {
-                if let Err(error) = attach::serve_client(&busy, &client) {
+                if let Err(error) = serve(&busy, client, place) {
                     tracing::debug!(%error, "a mount ended badly");
                 }
             })

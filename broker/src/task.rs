@@ -15,6 +15,7 @@ use crate::credential::Credential;
 use crate::database::{Origin, TaskRow};
 use crate::disk::if_present;
 use crate::error::{Doing, Error, Result};
+use crate::fleet::Fleet;
 use crate::fuse::Session;
 use crate::git::GitSettings;
 use crate::lease::{Lease, Terms};
@@ -67,11 +68,14 @@ pub struct Services {
     pub audit: Arc<Audit>,
     pub monitor: Arc<Monitor>,
     pub credentials: BTreeMap<String, Arc<Credential>>,
+    pub fleet: Option<Arc<Fleet>>,
 }
 
 pub struct Task {
     pub id: String,
     pub name: TaskName,
+    /// Empty outside a fleet.
+    pub host: String,
     pub folder: PathBuf,
     pub lease: Arc<Lease>,
     pub audit: Arc<Audit>,
@@ -129,7 +133,7 @@ pub struct Work<'a> {
 
 impl Task {
     pub fn new(services: &Services, grant: Grant, parent: Option<Arc<Self>>) -> Result<Self> {
-        let Services { state, stores, audit, monitor, credentials } = services;
+        let Services { state, stores, audit, monitor, credentials, fleet } = services;
         let origin = Origin { id: grant.row.id.clone(), name: grant.row.name.to_string() };
         let subject = Subject::load(
             monitor,
@@ -144,6 +148,7 @@ impl Task {
             credentials: credentials.clone().into(),
             traffic: 0.into(),
             changed: Default::default(),
+            host: fleet.as_ref().map(|fleet| fleet.host.clone()).unwrap_or_default(),
             id: grant.row.id.clone(),
             name: grant.row.name.clone(),
             folder: state.task(&grant.row.id),
@@ -152,6 +157,7 @@ impl Task {
                 grant.row.terms,
                 is_revoked,
                 parent.as_ref().map(|parent| parent.lease.clone()),
+                fleet.as_ref().map(|fleet| fleet.contact.clone()),
             ),
             family: parent.as_ref().map(|parent| parent.family.clone()).unwrap_or_default(),
             meter: grant.meter(parent.as_deref()).into(),

@@ -34,8 +34,7 @@ pub struct Attachment(pub(crate) UnixStream);
 impl Attachment {
     /// Shows the token. The answer is read by [`Attachment::accepted`], so requests can overlap.
     pub fn request(attach_socket: &Path, token: &str, mount: &str, owner: Owner) -> Result<Self, MountError> {
-        let Owner { uid, gid } = owner;
-        Self::send(attach_socket, AttachRequest { token: token.into(), mount: mount.into(), uid, gid, network: false })
+        Self::send(attach_socket, request_for(token, mount, owner))
     }
 
     pub(crate) fn send(attach_socket: &Path, request: AttachRequest) -> Result<Self, MountError> {
@@ -66,11 +65,7 @@ impl Attachment {
         let Some(frame) = socket::receive(&self.0)? else {
             return Err(MountError::Ended("the broker is gone; what the task wrote is kept".into()));
         };
-        match AttachEvent::decode(frame.payload.as_slice()).map_err(io::Error::from)?.event {
-            Some(Event::Ended(reason)) => Err(MountError::Ended(reason)),
-            Some(Event::Unmounted(_)) => Err(MountError::Unmounted),
-            event => Ok(event.ok_or(io::Error::from(io::ErrorKind::InvalidData))?),
-        }
+        unless_last(AttachEvent::decode(frame.payload.as_slice()).map_err(io::Error::from)?)
     }
 
     /// Passes the mounted device on and closes this copy, so the mount cannot outlive the broker.
@@ -88,4 +83,17 @@ impl AsFd for Attachment {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.0.as_fd()
     }
+}
+
+/// The event, or why the mount has ended.
+pub(crate) fn unless_last(AttachEvent { event }: AttachEvent) -> Result<Event, MountError> {
+    match event {
+        Some(Event::Ended(reason)) => Err(MountError::Ended(reason)),
+        Some(Event::Unmounted(_)) => Err(MountError::Unmounted),
+        event => Ok(event.ok_or(io::Error::from(io::ErrorKind::InvalidData))?),
+    }
+}
+
+pub(crate) fn request_for(token: &str, mount: &str, Owner { uid, gid }: Owner) -> AttachRequest {
+    AttachRequest { token: token.into(), mount: mount.into(), uid, gid, ..Default::default() }
 }

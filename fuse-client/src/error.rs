@@ -17,6 +17,14 @@ pub enum MountError {
     TokenFile { file: PathBuf, cause: io::Error },
     #[error("cannot talk to the broker: {0}")]
     Broker(#[from] io::Error),
+    #[error(
+        "cannot reach the broker at {address}: {cause}\nCheck that it runs, and the `[relay]` table of its config."
+    )]
+    Unreachable { address: String, cause: io::Error },
+    #[error("a broker over TLS has to be checked\nName the authority that signed its certificate, with --ca FILE.")]
+    NoAuthority,
+    #[error("cannot use {} as the broker's authority: {cause}", .file.display())]
+    Authority { file: PathBuf, cause: String },
     /// The broker refused the mount or ended it, for this reason.
     #[error("{0}")]
     Ended(String),

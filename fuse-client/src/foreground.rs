@@ -4,11 +4,15 @@ use std::fs::File;
 use std::io::{self, Read};
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
+use leasefs_proto::relay::{Address, PATIENCE};
 use rustix::event::{PollFd, PollFlags};
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 
+use crate::attachment::request_for;
 use crate::device::unmount;
+use crate::relay::{Dialer, Relay};
 use crate::{Attachment, Device, MountError, Owner};
 
 /// More than any token, so that a wrong file is refused without being read to its end.
@@ -16,7 +20,7 @@ const MAX_TOKEN_FILE_BYTES: u64 = 5 << 20;
 
 #[derive(clap::Args)]
 pub struct MountArgs {
-    /// The file that holds the task's token
+    /// The file that holds the task's token; /dev/fd/N reads a descriptor
     #[arg(long, value_name = "FILE")]
     token_file: PathBuf,
     /// Which of the manifest's mounts [default: the workspace]
@@ -28,6 +32,19 @@ pub struct MountArgs {
     /// The group that files appear to have [default: the current group]
     #[arg(long)]
     gid: Option<u32>,
+    /// Keep the FUSE device, and pass its requests on
+    #[arg(long)]
+    relay: bool,
+    /// Relay to the broker at unix:PATH, vsock:PORT or tls:HOST:PORT
+    #[arg(long, value_name = "ADDRESS")]
+    pub broker: Option<Address>,
+    /// The authority that signed the broker's certificate, as PEM
+    #[arg(long, value_name = "FILE", requires = "broker")]
+    ca: Option<PathBuf>,
+    /// How long calls wait for a relay's connection to be back
+    #[arg(long, value_name = "SECONDS", default_value_t = 30,
+        value_parser = clap::value_parser!(u64).range(PATIENCE.start().as_secs()..=PATIENCE.end().as_secs()))]
+    patience: u64,
     /// An existing folder to mount on
     dir: PathBuf,
 }
@@ -40,37 +57,55 @@ pub fn read_token(file: &Path) -> Result<String, MountError> {
 
 impl MountArgs {
     /// Mounts, waits for a signal, an unmount or the end of the task's access, and unmounts.
+    /// `attach_socket` is used unless the arguments name a broker.
     pub fn run(&self, attach_socket: &Path) -> Result<(), MountError> {
         let at = self.dir.canonicalize().map_err(|cause| MountError::Mount { at: self.dir.clone(), cause })?;
         let user = Owner { uid: rustix::process::getuid().as_raw(), gid: rustix::process::getgid().as_raw() };
         let owner = Owner { uid: self.uid.unwrap_or(user.uid), gid: self.gid.unwrap_or(user.gid) };
-        let token = read_token(&self.token_file)?;
-        let attachment = Attachment::request(attach_socket, &token, self.mount.as_deref().unwrap_or(""), owner)?;
-        let store = attachment.accepted()?;
-        // The broker would end up reading its own mount, and wait for itself.
-        if at.starts_with(&store) || store.starts_with(&at) {
-            return Err(MountError::OverStore { at, store });
-        }
-
-        let (signalled, signaller) = UnixStream::pair()?;
-        for signal in [SIGTERM, SIGINT, SIGHUP] {
-            signal_hook::low_level::pipe::register(signal, signaller.try_clone()?)?;
-        }
-        let device = Device::mount_as_user(&at, user)?;
-        let outcome = attachment.hand_over(device).and_then(|()| {
-            loop {
-                let mut waits = [PollFd::new(&signalled, PollFlags::IN), PollFd::new(&attachment, PollFlags::IN)];
-                rustix::io::retry_on_intr(|| rustix::event::poll(&mut waits, None)).map_err(io::Error::from)?;
-                if !waits[0].revents().is_empty() {
-                    return Ok(());
-                }
-                // The mount stays through a lapse. Its processes are not this one's to stop.
-                attachment.next_news()?;
+        let request = request_for(&read_token(&self.token_file)?, self.mount.as_deref().unwrap_or(""), owner);
+        let outcome = match self.broker.clone().or(self.relay.then(|| Address::Unix(attach_socket.into()))) {
+            Some(address) => {
+                let may_be_near = matches!(address, Address::Unix(_));
+                let dialer = Dialer::new(address, self.ca.as_deref())?;
+                let mut relay = Relay::open(dialer, request, Duration::from_secs(self.patience))?;
+                let store = may_be_near.then(|| PathBuf::from(&relay.store));
+                let (device, signalled) = mount(&at, store, user).inspect_err(|_| relay.abandon())?;
+                relay.carry(device, &signalled)
             }
-        });
+            None => {
+                let attachment = Attachment::send(attach_socket, request)?;
+                let (device, signalled) = mount(&at, Some(attachment.accepted()?), user)?;
+                attachment.hand_over(device).and_then(|()| wait(&attachment, &signalled))
+            }
+        };
         match outcome {
             Err(MountError::Unmounted) => Ok(()),
             outcome => unmount(&at).and(outcome),
         }
+    }
+}
+
+/// Also returns a socket that turns readable at a signal to stop.
+fn mount(at: &Path, store: Option<PathBuf>, user: Owner) -> Result<(Device, UnixStream), MountError> {
+    // The broker would end up reading its own mount, and wait for itself.
+    if let Some(store) = store.filter(|store| at.starts_with(store) || store.starts_with(at)) {
+        return Err(MountError::OverStore { at: at.into(), store });
+    }
+    let (signalled, signaller) = UnixStream::pair()?;
+    for signal in [SIGTERM, SIGINT, SIGHUP] {
+        signal_hook::low_level::pipe::register(signal, signaller.try_clone()?)?;
+    }
+    Ok((Device::mount_as_user(at, user)?, signalled))
+}
+
+fn wait(attachment: &Attachment, signalled: &UnixStream) -> Result<(), MountError> {
+    loop {
+        let mut waits = [PollFd::new(signalled, PollFlags::IN), PollFd::new(attachment, PollFlags::IN)];
+        rustix::io::retry_on_intr(|| rustix::event::poll(&mut waits, None)).map_err(io::Error::from)?;
+        if !waits[0].revents().is_empty() {
+            return Ok(());
+        }
+        // The mount stays through a lapse. Its processes are not this one's to stop.
+        attachment.next_news()?;
     }
 }

@@ -1,9 +1,14 @@
 //! The broker's two protocols: gRPC for control, and framed messages for attaching a mount.
 
+pub mod relay;
 pub mod socket;
 
 pub mod v1 {
     tonic::include_proto!("leasefs.v1");
+}
+
+pub mod etcd {
+    tonic::include_proto!("etcdserverpb");
 }
 
 /// For gRPC reflection.
@@ -21,3 +26,18 @@ pub const PROXY_PORT: u16 = 61080;
 pub const AUTHORITIES_FILE: &str = "authorities.pem";
 /// The `rule` on the record of a connection to a host that the manifest does not list.
 pub const UNLISTED_HOST: &str = "no rule allows the host";
+
+impl v1::RevokeResponse {
+    /// Adds what another broker did.
+    pub fn absorb(&mut self, other: Self) {
+        self.tasks.extend(other.tasks);
+        self.unstopped.extend(other.unstopped);
+        self.exports.extend(other.exports);
+    }
+}
+
+/// What all of leasefs's TLS runs on.
+#[allow(deprecated, reason = "the other provider is a second, far larger C library")]
+pub fn cryptography() -> rustls::crypto::CryptoProvider {
+    rustls::crypto::ring::default_provider()
+}

@@ -39,6 +39,10 @@ pub struct Frame {
     pub descriptors: Vec<OwnedFd>,
 }
 
+pub(crate) fn framed(payload: &[u8]) -> Vec<u8> {
+    [&(payload.len() as u32).to_le_bytes(), payload].concat()
+}
+
 pub fn send(mut socket: &UnixStream, payload: &[u8], descriptors: &[BorrowedFd<'_>]) -> io::Result<()> {
     let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_DESCRIPTORS))];
     let mut ancillary = SendAncillaryBuffer::new(&mut space);
@@ -46,7 +50,7 @@ pub fn send(mut socket: &UnixStream, payload: &[u8], descriptors: &[BorrowedFd<'
     if !fits || payload.len() > MAX_FRAME_BYTES {
         return Err(too_large());
     }
-    let frame = [&(payload.len() as u32).to_le_bytes(), payload].concat();
+    let frame = framed(payload);
     let sent = rustix::io::retry_on_intr(|| {
         rustix::net::sendmsg(socket, &[IoSlice::new(&frame)], &mut ancillary, SendFlags::NOSIGNAL)
     })?;

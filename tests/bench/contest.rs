@@ -96,7 +96,6 @@ fn round(world: &World, rows: &[Row], contender: &Contender) -> (Vec<(f64, Strin
     let costs = pid.map(|pid| [cpu_milliseconds(pid), mebibytes(pid, "VmHWM")]);
     world.sh("! mountpoint -q $WORLD/mnt || umount $WORLD/mnt").ok();
     if let Some(mut server) = server {
-        // fuse-overlayfs 2.0 can hang when it is asked to end.
         server.kill().unwrap();
         server.wait().unwrap();
     }

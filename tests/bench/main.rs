@@ -5,21 +5,27 @@ mod chart;
 mod contest;
 mod control;
 mod figures;
+mod fleet;
 mod growth;
-#[allow(dead_code, reason = "the tests use the rest")]
-#[path = "../e2e/internet.rs"]
-mod internet;
 mod process;
 mod proxy;
+mod relay;
 mod scale;
-#[allow(dead_code, reason = "the tests use the rest")]
-#[path = "../e2e/servers.rs"]
-mod servers;
 mod work;
-#[allow(dead_code, reason = "the tests use the rest")]
-#[path = "../e2e/world.rs"]
-mod world;
 
+#[allow(dead_code, reason = "the tests use the rest")]
+#[path = "../e2e"]
+mod e2e {
+    pub mod guest;
+    pub mod hosts;
+    pub mod internet;
+    pub mod namespaces;
+    pub mod servers;
+    pub mod tap;
+    pub mod world;
+}
+
+use e2e::{guest, hosts, internet, namespaces, servers, tap, world};
 use std::path::Path;
 
 const USUAL: [&str; 6] = ["trees", "large", "builds", "scale", "commands", "growth"];
@@ -35,8 +41,13 @@ fn run(suite: &str, rounds: usize) {
         "growth" => growth::report(),
         "bucket" => bucket::report(rounds),
         "proxy" => proxy::report(rounds),
+        "relay" => relay::report(rounds),
+        "fleet" => fleet::report(rounds),
         tree if Path::new(tree).is_dir() => work::own_tree(tree, rounds),
-        _ => panic!("{suite} is no absolute path of a folder, and none of all, {}, bucket, proxy", USUAL.join(", ")),
+        _ => panic!(
+            "{suite} is no absolute path of a folder, and none of all, {}, bucket, proxy, relay, fleet",
+            USUAL.join(", ")
+        ),
     }
 }
 

@@ -144,7 +144,11 @@ async fn lists_come_in_pages_and_errors_with_details() {
     let mut broker = BrokerClient::new(world.orchestrator().await);
     let (mut names, mut page_token) = (String::new(), String::new());
     for size in [2, 2, 1] {
-        let page = broker.list_tasks(v1::ListTasksRequest { page_size: 2, page_token }).await.unwrap().into_inner();
+        let page = broker
+            .list_tasks(v1::ListTasksRequest { page_size: 2, page_token, fleet: true })
+            .await
+            .unwrap()
+            .into_inner();
         assert_eq!((page.tasks.len(), page.next_page_token.is_empty()), (size, size == 1));
         names.extend(page.tasks.into_iter().map(|task| task.name));
         page_token = page.next_page_token;

@@ -1,6 +1,7 @@
 //! The proxy, credentials and ports, against servers in the test's own network namespaces.
 
-use crate::internet::{Internet, SERVER};
+use crate::internet::Internet;
+use crate::namespaces::FAR;
 use crate::world::{World, eventually};
 
 const SECRET: &str = "PLANTED-KEY-0123456789";
@@ -23,12 +24,12 @@ fn only_what_is_listed_is_reached() {
     let ran = world.inside(&format!(r#"
         for url in https://site.test http://site.test https://SITE.test. https://pypi.org http://127.0.0.3:8000; do curl -sS $url/hello?QUERY | is hello; done
         curl -sSp http://site.test/hello | is hello; curl -s -H 'Host: other.test' http://site.test/echo | grep -qi '^host: site.test'
-        for url in https://other.test https://site.test:3128 https://{SERVER} https://127.0.0.2:8000; do fails 403 curl -sS $url; done
+        for url in https://other.test https://site.test:3128 https://{FAR} https://127.0.0.2:8000; do fails 403 curl -sS $url; done
         for url in near.test own.test; do curl -s http://$url | grep -q 'is not a public address'; done
         curl -s -d LEAK https://pypi.org/up | grep -q 'no rule allows the method'
         curl -s -H 'Upgrade: websocket' https://pypi.org/socket | grep -q 'no rule allows the method'
         fails '' curl -sS --connect-to other.test:443:site.test:443 https://other.test/fronted
-        fails '' curl -sS --noproxy '*' http://{SERVER}; fails '' curl -sS http://localhost:8000; fails '' getent hosts unlisted.test
+        fails '' curl -sS --noproxy '*' http://{FAR}; fails '' curl -sS http://localhost:8000; fails '' getent hosts unlisted.test
         grep -q 'GET,HEAD pypi.org' $LEASEFS_RIGHTS; grep -q 'other.test:443: no rule' $LEASEFS_RIGHTS"#));
     local.kill().and_then(|()| local.wait()).unwrap();
     ran.exits(0).says("no TLS hello with the host's name");
@@ -165,7 +166,7 @@ fn the_hosts_own_proxy_is_used() {
     internet
         .world
         .env
-        .extend(["HTTPS_PROXY", "http_proxy"].map(|name| (name.into(), format!("http://user:word@{SERVER}:3128"))));
+        .extend(["HTTPS_PROXY", "http_proxy"].map(|name| (name.into(), format!("http://user:word@{FAR}:3128"))));
     internet.world.env.push(("NO_PROXY".into(), "other.test".into()));
     let script = "curl -sS https://site.test/hello https://other.test/hello http://unknown.test/ | xargs | is 'hello hello by proxy'
         fails 403 curl -sS https://near.test/; test -z $(env | grep :word)";

@@ -2,7 +2,8 @@
 
 use std::path::Path;
 
-use crate::world::World;
+use crate::guest::Guest;
+use crate::world::{World, campaign};
 
 const PJDFSTEST_SETTINGS: &str = r#"
 features = { posix_fallocate = {}, utime_now = {}, utimensat = {}, rename_ctime = {} }
@@ -18,7 +19,25 @@ fn suite(name: &str) -> String {
 
 #[test]
 fn pjdfstest_passes() {
-    let world = World::new();
+    pjdfstest(&World::new());
+}
+
+#[test]
+fn pjdfstest_passes_over_the_relay() {
+    pjdfstest(&Guest::of(World::new()));
+}
+
+#[test]
+fn fsx_finds_no_fault_in_100_000_operations() {
+    fsx(&World::new(), 100_000);
+}
+
+#[test]
+fn fsx_finds_no_fault_over_the_relay() {
+    fsx(&Guest::of(World::new()), campaign("LEASEFS_FSX_OPERATIONS", 15_000));
+}
+
+fn pjdfstest(world: &World) {
     std::fs::write(world.root().join("settings.toml"), PJDFSTEST_SETTINGS).unwrap();
     let _mounted = world.mount();
     let report =
@@ -31,9 +50,7 @@ fn pjdfstest_passes() {
     assert!(number(" failed") == Some(0) && number(" passed") >= Some(382), "{summary}");
 }
 
-#[test]
-fn fsx_finds_no_fault_in_100_000_operations() {
-    let world = World::new();
+fn fsx(world: &World, operations: u64) {
     // Not `posix_fallocate`, which fsx sometimes calls with a length of 0 and then fails on any disk.
     let weights =
         "close_open read write mapread mapwrite invalidate truncate punch_hole sendfile posix_fadvise copy_file_range";
@@ -44,7 +61,7 @@ fn fsx_finds_no_fault_in_100_000_operations() {
     world.grant("write = ['**']; [quota]; bytes = '64 MiB'");
     let mounted = world.mount();
     world
-        .sh(&format!("{} -N 100000 -S 1 -f $WORLD/fsx.toml -P $WORLD $WORLD/mnt/from-the-store", suite("fsx")))
+        .sh(&format!("{} -N {operations} -S 1 -f $WORLD/fsx.toml -P $WORLD $WORLD/mnt/from-the-store", suite("fsx")))
         .exits(0)
         .says("All operations completed A-OK");
     let seen = std::fs::read(mounted.at.join("from-the-store")).unwrap();

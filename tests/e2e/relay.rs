@@ -1,97 +1,145 @@
-//! Stands between the broker and a store's server, and spoils the requests that a test picks.
+//! Mounts whose requests travel over a connection.
 
-use std::io::{self, BufRead, BufReader, Read, Write};
-use std::net::{TcpListener, TcpStream};
-use std::sync::{Arc, Mutex};
+use std::fs::File;
+use std::os::unix::fs::FileExt;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
 
-#[derive(Debug, Clone, Copy, PartialEq)]
-pub enum Mishap {
-    None,
-    Status(u16),
-    /// Never answers.
-    Silence,
-    /// The server never gets the request.
-    CutBefore,
-    /// The server gets it, and the client only half of the answer.
-    CutAfter,
-    FlippedByte,
-    DroppedConditions,
+use crate::guest::Guest;
+use crate::namespaces::certify;
+use crate::tap::Tap;
+use crate::world::{World, eventually, free_port, is_mounted};
+
+fn behind_tap(options: &str) -> (World, Tap) {
+    let (mut world, port) = (World::new(), free_port());
+    let tap = Tap::to(port);
+    world.sh(&format!("cd $WORLD; {}", certify("IP:127.0.0.1"))).ok();
+    world.configure(&format!(
+        "[relay]\nlisten = ['tls:127.0.0.1:{port}']\ncertificate = '../server.pem'\nkey = '../server.key'"
+    ));
+    world.relay = Some(format!("leasefs mount --broker tls:127.0.0.1:{} --ca $WORLD/ca.pem {options}", tap.port));
+    (world, tap)
 }
 
-/// It gets each request's number and first line.
-type Plan = Box<dyn FnMut(usize, &str) -> Mishap + Send>;
-
-pub struct Relay {
-    pub port: u16,
-    state: Arc<Mutex<(Plan, Vec<String>)>>,
+#[test]
+fn cuts_are_ridden_out_and_nothing_is_applied_twice() {
+    let (world, tap) = behind_tap("");
+    let (mounted, is_done) = (world.mount(), AtomicBool::new(false));
+    let cuts = std::thread::scope(|scope| {
+        let cutting = (0..).take_while(|_| !is_done.load(Ordering::Relaxed));
+        let cutter = scope
+            .spawn(|| cutting.inspect(|_| (tap.cut(false), std::thread::sleep(Duration::from_millis(15))).0).count());
+        // Each of these fails or shows if it is done twice.
+        let worked = world.sh("cd $WORLD/mnt; head -c 20M /dev/urandom | tee $WORLD/large >large; set -C
+            python3 -c 'import os\nfor i in range(3000): os.mkdir(\"d\"); os.rename(\"d\", \"e\"); os.rmdir(\"e\"); print(i, file=open(\"log\", \"a\"))'
+            dd if=large iflag=direct bs=1M status=none | cmp - $WORLD/large");
+        is_done.store(true, Ordering::Relaxed);
+        worked.ok();
+        cutter.join().unwrap()
+    });
+    assert!(cuts > 20, "only {cuts} cuts");
+    drop(mounted);
+    world.sh("leasefs commit t; seq 0 2999 | cmp - log; cmp large $WORLD/large; ls | xargs | is 'large log'").ok();
 }
 
-impl Relay {
-    pub fn to(server: u16) -> Self {
-        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
-        let relay = Self {
-            port: listener.local_addr().unwrap().port(),
-            state: Arc::new(Mutex::new((Box::new(|_, _| Mishap::None), Vec::new()))),
-        };
-        let state = Arc::downgrade(&relay.state);
-        std::thread::spawn(move || {
-            for (client, state) in listener.incoming().flatten().map_while(|client| Some((client, state.upgrade()?))) {
-                std::thread::spawn(move || pass_on(client, server, &state));
-            }
-        });
-        relay
-    }
-
-    /// Starts the count afresh. Returns the requests since the last plan.
-    pub fn plan(&self, plan: impl FnMut(usize, &str) -> Mishap + Send + 'static) -> Vec<String> {
-        std::mem::replace(&mut *self.state.lock().unwrap(), (Box::new(plan), Vec::new())).1
-    }
-
-    pub fn heal(&self) -> Vec<String> {
-        self.plan(|_, _| Mishap::None)
-    }
+#[test]
+fn a_link_that_goes_silent_is_waited_for() {
+    let mut guest = Guest::of(World::new());
+    guest.world.relay.iter_mut().for_each(|command| command.push_str(" --patience 5"));
+    let _mounted = guest.mount();
+    guest
+        .sh("cd $WORLD/mnt; ip link set out down; spawn sh -c 'echo 1 >a'; sleep 3; ip link set out up; join; is 1 <a")
+        .ok();
 }
 
-fn pass_on(mut client: TcpStream, server: u16, state: &Mutex<(Plan, Vec<String>)>) -> io::Result<()> {
-    let mut reader = BufReader::new(client.try_clone()?);
-    let mut head: Vec<String> =
-        (&mut reader).lines().map_while(Result::ok).take_while(|line| !line.is_empty()).collect();
-    let length = head.iter().find_map(|line| line.to_lowercase().strip_prefix("content-length: ")?.parse().ok());
-    let mut body = vec![0; length.unwrap_or(0)];
-    reader.read_exact(&mut body)?;
-    let mishap = {
-        let (plan, seen) = &mut *state.lock().unwrap();
-        seen.push(head.first().ok_or(io::ErrorKind::UnexpectedEof)?.clone());
-        plan(seen.len() - 1, &head[0])
-    };
-    let is_condition = |line: &String| line.to_lowercase().starts_with("if-");
-    match mishap {
-        // As AWS does, it repeats the credentials in its error.
-        Mishap::Status(status) => {
-            let body = format!("<Error><Code>Planned</Code><Message>{}</Message></Error>", head.join(" "));
-            return write!(
-                client,
-                "HTTP/1.1 {status} Planned\r\nContent-Length: {}\r\nConnection: close\r\n\r\n{body}",
-                body.len()
-            );
+#[test]
+fn a_token_has_one_relay_and_a_long_cut_frees_it() {
+    let (world, tap) = behind_tap("--patience 2");
+    let mut mounted = world.mount();
+    let again = format!(
+        "mkdir -p $WORLD/other; {} --token-file /dev/fd/3 $WORLD/other 3<$WORLD/token",
+        world.relay.as_ref().unwrap()
+    );
+    world.sh(&format!("echo 1 >$WORLD/mnt/a; {again}")).exits(1).says("mounted already");
+    tap.cut(true);
+    world.sh("fails '' touch $WORLD/mnt/b").ok();
+    assert_eq!(mounted.process.wait().unwrap().code(), Some(1));
+    assert!(!is_mounted(&mounted.at));
+    world.sh("grep 'out of reach' $WORLD/mount.log").ok();
+    tap.cut(false);
+    eventually("the broker to let go", || world.sh("leasefs ls | grep active").code == 0);
+    world.inside("ls | is a").ok();
+}
+
+#[test]
+fn a_restarted_broker_ends_the_mount_and_keeps_the_work() {
+    let guest = Guest::of(World::new());
+    for (is_killed, reason) in [(true, "has restarted"), (false, "was stopped")] {
+        let mut mounted = guest.mount();
+        guest.sh("echo 1 >>$WORLD/mnt/a").ok();
+        if is_killed {
+            guest.kill_broker()
+        } else {
+            drop(guest.sh("leasefs stop").ok())
         }
-        Mishap::Silence => return reader.read_to_end(&mut body).map(drop),
-        Mishap::CutBefore => return Ok(()),
-        // They are signed, so it answers as a server that ignores them would.
-        Mishap::DroppedConditions if head.iter().any(is_condition) => {
-            return client
-                .write_all(b"HTTP/1.1 200 OK\r\nETag: \"1\"\r\nContent-Length: 0\r\nConnection: close\r\n\r\n");
-        }
-        _ => {}
+        guest.sh("leasefs ls").ok();
+        assert_eq!(mounted.process.wait().unwrap().code(), Some(1));
+        assert!(!is_mounted(&mounted.at));
+        guest.sh("cat $WORLD/mount.log").says(reason);
     }
-    head.push("Connection: close\r\n\r\n".into());
-    let (mut upstream, mut answer) = (TcpStream::connect(("127.0.0.1", server))?, Vec::new());
-    upstream.write_all(&[head.join("\r\n").as_bytes(), &body].concat())?;
-    upstream.read_to_end(&mut answer)?;
-    match mishap {
-        Mishap::CutAfter => answer.truncate(answer.len() / 2),
-        Mishap::FlippedByte => *answer.last_mut().unwrap() ^= 1,
-        _ => {}
+    guest.inside("xargs <a | is '1 1'").ok();
+}
+
+#[test]
+fn the_guests_cache_follows_the_host_a_withdrawal_and_a_revocation() {
+    let guest = Guest::of(World::with_repository("echo 1 | tee a b c"));
+    let mut mounted = guest.mount();
+    let [b, c] = ["b", "c"].map(|name| File::open(mounted.at.join(name)).unwrap());
+    guest.sh("cat $WORLD/mnt/?; echo 22 >a").ok();
+    eventually("the host's edit to show", || guest.sh("is 22 <$WORLD/mnt/a").code == 0);
+    guest.sh("cd $WORLD/mnt; python3 -c 'import mmap, os; f = open(\"a\", \"r+b\"); m = mmap.mmap(f.fileno(), 0); m[0] = 55; os.system(\"leasefs diff t\")'").exits(0).says("+72");
+    guest.sh("leasefs withdraw t b").ok();
+    assert!(b.read_at(&mut [0], 0).is_err() && c.read_at(&mut [0], 0).is_ok());
+    guest.sh("leasefs revoke t").ok();
+    assert!(c.read_at(&mut [0], 0).is_err());
+    assert_eq!(mounted.process.wait().unwrap().code(), Some(1));
+    guest.sh("cat $WORLD/mount.log").says("was revoked");
+}
+
+#[test]
+fn a_relay_runs_over_unix_sockets_and_ends_with_its_mount() {
+    let mut world = World::with_repository("echo 1 >a");
+    // The name at which Firecracker delivers a guest's connections to port 5000.
+    world.configure("[relay]\nlisten = ['unix:../v.sock_5000']");
+    for command in ["leasefs mount --relay", "leasefs mount --broker unix:$WORLD/v.sock_5000"] {
+        world.relay = Some(command.into());
+        let mut mounted = world.mount();
+        world.sh("echo 2 >>$WORLD/mnt/a; umount $WORLD/mnt").ok();
+        assert!(mounted.process.wait().unwrap().success());
     }
-    client.write_all(&answer)
+    world.inside("xargs <a | is '1 2 2'").ok();
+    world.sh("fails overlaps leasefs mount --relay --token-file $WORLD/token .; leasefs run --name t -- true").ok();
+}
+
+#[test]
+fn a_relay_that_cannot_start_says_why() {
+    let (world, tap) = behind_tap("");
+    world.sh(&format!(
+        "leasefs grant --name t >$WORLD/token; cd $WORLD; mkdir mnt other; (cd other; {}); echo no >bad
+        try() {{ leasefs mount --token-file token mnt \"$@\"; }}; at=tls:127.0.0.1:{}
+        fails 'with --ca' try --broker $at; fails 'no PEM certificate' try --broker $at --ca bad
+        fails 'invalid peer certificate' try --broker $at --ca other/ca.pem; fails 'tls:HOST:PORT' try --broker tcp:host:1
+        fails 'cannot reach the broker at unix:none' try --broker unix:none
+        fails token leasefs mount --token-file bad mnt --broker $at --ca ca.pem",
+        certify("IP:127.0.0.1"),
+        tap.port
+    )).ok();
+    for (table, reason) in [
+        ("listen = ['tls:127.0.0.1:0']", "needs `certificate`"),
+        ("listen = ['7443']", "tls:HOST:PORT"),
+        ("listen = ['unix:config.toml']", "exists"),
+    ] {
+        world.configure(&format!("[relay]\n{table}"));
+        world.sh("leasefs ls").exits(1).says(reason);
+    }
 }

@@ -1,9 +1,9 @@
 //! Real stores on loopback, each with a client that is not leasefs.
 
-use std::net::{TcpListener, TcpStream};
+use std::net::TcpStream;
 use std::process::{Child, Stdio};
 
-use crate::world::{World, eventually, signal, tool};
+use crate::world::{World, eventually, free_port, signal, tool};
 
 pub const USER: &str = "planted-user";
 pub const SECRET: &str = "PLANTED-SECRET-0123";
@@ -47,7 +47,7 @@ const APACHE: &str = r#"
 
 impl Server {
     pub fn start(kind: Kind) -> Self {
-        let (world, port) = (World::new(), TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port());
+        let (world, port) = (World::new(), free_port());
         let script = match kind {
             Kind::Folder => None,
             Kind::Git => Some(format!("USER_NAME={USER} SECRET={SECRET} PORT={port}\n{APACHE}")),
@@ -68,8 +68,15 @@ impl Server {
 
     /// Has the broker reach the server at this port, with these further keys.
     pub fn configure(&self, port: u16, keys: &str) {
+        if self.kind != Kind::Folder {
+            self.world.configure(&format!("{}{keys}\n", self.table(port)));
+        }
+    }
+
+    /// For a broker's config.
+    pub fn table(&self, port: u16) -> String {
         let table = match self.kind {
-            Kind::Folder => return,
+            Kind::Folder => return String::new(),
             Kind::S3 => format!(
                 "url = 's3://bucket/top'\nendpoint = 'http://127.0.0.1:{port}'\naccess_key_id = '{USER}'\nsecret_access_key = '{SECRET}'"
             ),
@@ -77,7 +84,7 @@ impl Server {
                 format!("url = 'git+http://127.0.0.1:{port}/app.git'\nusername = '{USER}'\npassword = '{SECRET}'")
             }
         };
-        self.world.configure(&format!("[stores.remote]\n{table}\n{keys}\n"));
+        format!("[stores.remote]\n{table}\n")
     }
 
     /// With the remote `s3:` set up.

@@ -2,18 +2,18 @@
 
 use std::sync::{Arc, mpsc};
 
-use crate::relay::{Mishap, Relay};
+use crate::mishaps::{Mishap, Spoiler};
 use crate::servers::{Kind, SECRET, Server, USER};
 use crate::stores::TREE;
 use crate::world::eventually;
 
-fn behind_relay(kind: Kind, files: &str) -> (Server, Relay) {
+fn behind_spoiler(kind: Kind, files: &str) -> (Server, Spoiler) {
     let server = Server::start(kind);
-    let relay = Relay::to(server.port);
+    let spoiler = Spoiler::to(server.port);
     server.edit(files);
-    server.configure(relay.port, "timeout = '1s'");
+    server.configure(spoiler.port, "timeout = '1s'");
     server.grant("t", "", "write = ['**']");
-    (server, relay)
+    (server, spoiler)
 }
 
 #[derive(Debug, Clone, Copy)]
@@ -24,7 +24,7 @@ enum Fault {
 }
 
 fn survives(kind: Kind, fault: Fault) {
-    let (server, relay) = behind_relay(kind, "echo 0 | tee edited 0");
+    let (server, spoiler) = behind_spoiler(kind, "echo 0 | tee edited 0");
     let world = &server.world;
     // Each round edits, deletes and adds; on S3, in parts too.
     let large = if kind == Kind::S3 { "truncate -s 17M large; " } else { "" };
@@ -32,7 +32,7 @@ fn survives(kind: Kind, fault: Fault) {
         let work = format!("{large}echo {step} | tee -a edited large >{}; rm {step}; {TREE}", step + 1);
         let expected = world.inside(&work).ok();
         let broker = world.broker_pid().unwrap();
-        relay.plan(move |number, _| match fault {
+        spoiler.plan(move |number, _| match fault {
             Fault::Once(mishap) if number == step => mishap,
             Fault::FromThenOn(mishap) if number >= step => mishap,
             Fault::KilledBroker if number == step => {
@@ -42,7 +42,7 @@ fn survives(kind: Kind, fault: Fault) {
             _ => Mishap::None,
         });
         let tried = world.sh("leasefs commit t");
-        let requests = relay.heal();
+        let requests = spoiler.heal();
         println!("{fault:?} at {:?}: {}", requests.get(step), tried.stderr);
         let is_clear =
             ["nothing was changed", "Committing again", "cannot review", "cannot update the task", "broker went away"]
@@ -89,25 +89,25 @@ fn a_commit_to_a_repository_survives_each_fault_at_each_step() {
 
 #[test]
 fn the_next_broker_finishes_a_commit_to_a_bucket() {
-    let (server, relay) = behind_relay(Kind::S3, "touch gone");
+    let (server, spoiler) = behind_spoiler(Kind::S3, "touch gone");
     let world = &server.world;
     world.inside("rm gone; touch {1..200}").ok();
     let (broker, mut puts) = (world.broker_pid().unwrap(), 0);
-    relay.plan(move |_, line| {
+    spoiler.plan(move |_, line| {
         puts += usize::from(line.starts_with("PUT"));
         (puts == 50).then(|| rustix::process::kill_process(broker, rustix::process::Signal::KILL));
         Mishap::None
     });
     world.sh("leasefs commit t").exits(1);
-    relay.heal();
+    spoiler.heal();
     world.sh("leasefs show t | grep -c ^commit | is 1; leasefs diff t | is ''").ok();
     assert_eq!(server.look("ls | wc -l"), "200");
 }
 
 /// Runs `script` on the store while the first request that `is_it` picks is held up.
-fn commit_while(server: &Server, relay: &Relay, is_it: fn(&str) -> bool, script: &str) -> crate::world::Ran {
+fn commit_while(server: &Server, spoiler: &Spoiler, is_it: fn(&str) -> bool, script: &str) -> crate::world::Ran {
     let ((arrive, arrived), (release, released)) = (mpsc::channel(), mpsc::channel::<()>());
-    relay.plan(move |_, line| {
+    spoiler.plan(move |_, line| {
         (is_it(line) && arrive.send(()).is_ok()).then(|| released.recv());
         Mishap::None
     });
@@ -131,10 +131,10 @@ fn a_writer_who_comes_between_is_never_overwritten() {
         (Kind::Git, "echo task >f", |line| line.starts_with("POST") && line.contains("receive-pack")),
     ];
     for (kind, work, is_it) in cases {
-        let (server, relay) = behind_relay(kind, "echo 1 >f");
-        server.configure(relay.port, "");
+        let (server, spoiler) = behind_spoiler(kind, "echo 1 >f");
+        server.configure(spoiler.port, "");
         server.world.inside(&format!("{work}; touch new")).ok();
-        let tried = commit_while(&server, &relay, is_it, "echo outside >f").exits(3).says("f  conflict");
+        let tried = commit_while(&server, &spoiler, is_it, "echo outside >f").exits(3).says("f  conflict");
         let has_landed = server.look("is outside <f; ls | xargs") == "f new";
         assert_eq!(
             (tried.stderr.contains("A new  landed"), has_landed),
@@ -145,18 +145,18 @@ fn a_writer_who_comes_between_is_never_overwritten() {
         server.world.sh("leasefs merge t --take task; leasefs commit t").ok();
     }
 
-    let (server, relay) = behind_relay(Kind::Git, "echo 1 >f");
-    server.configure(relay.port, "");
+    let (server, spoiler) = behind_spoiler(Kind::Git, "echo 1 >f");
+    server.configure(spoiler.port, "");
     server.world.inside("echo task >f").ok();
-    commit_while(&server, &relay, cases[4].2, "echo outside >other").ok();
+    commit_while(&server, &spoiler, cases[4].2, "echo outside >other").ok();
     assert_eq!(server.look("cat f other | xargs; git rev-list --count HEAD"), "task outside\n3");
 }
 
 #[test]
 fn a_server_that_ignores_conditions_gets_no_commit() {
-    let (server, relay) = behind_relay(Kind::S3, "echo 1 >f");
+    let (server, spoiler) = behind_spoiler(Kind::S3, "echo 1 >f");
     server.world.inside("touch new").ok();
-    relay.plan(|_, line| if line.starts_with("PUT") { Mishap::DroppedConditions } else { Mishap::None });
+    spoiler.plan(|_, line| if line.starts_with("PUT") { Mishap::DroppedConditions } else { Mishap::None });
     server
         .world
         .sh("fails 'ignores conditions' leasefs store test remote; fails 'ignores conditions' leasefs commit t")
@@ -166,20 +166,20 @@ fn a_server_that_ignores_conditions_gets_no_commit() {
 
 #[test]
 fn a_read_gives_the_right_bytes_or_an_error() {
-    let (server, relay) = behind_relay(Kind::S3, "head -c 50M /dev/zero >plain");
+    let (server, spoiler) = behind_spoiler(Kind::S3, "head -c 50M /dev/zero >plain");
     let world = &server.world;
     world.run("--name t --commit", "for i in {1..5}; do seq 2000000 >$i; done").ok();
     let mut shell = world.shell();
     let mishaps = [Mishap::Status(503), Mishap::Status(403), Mishap::Silence, Mishap::CutAfter, Mishap::FlippedByte];
     for (file, mishap) in (1..).zip(mishaps) {
         shell.ask(&format!("stat {file}"));
-        relay.plan(move |_, _| mishap);
+        spoiler.plan(move |_, _| mishap);
         assert_eq!(
             shell.ask(&format!("cat {file} | wc -c")),
             format!("cat: {file}: Input/output error\n0"),
             "{mishap:?}"
         );
-        relay.heal();
+        spoiler.heal();
         shell.comes_to_see(&format!("seq 2000000 | cmp - {file}"), "");
     }
 
@@ -201,12 +201,12 @@ fn a_read_gives_the_right_bytes_or_an_error() {
 
 #[test]
 fn a_silent_server_does_not_hold_up_a_revocation() {
-    let (server, relay) = behind_relay(Kind::S3, "echo 1 >f");
-    server.configure(relay.port, "timeout = '10m'");
+    let (server, spoiler) = behind_spoiler(Kind::S3, "echo 1 >f");
+    server.configure(spoiler.port, "timeout = '10m'");
     let mut shell = server.world.shell();
     let asked = Arc::new(std::sync::atomic::AtomicBool::new(false));
     let told = asked.clone();
-    relay.plan(move |_, _| {
+    spoiler.plan(move |_, _| {
         told.store(true, std::sync::atomic::Ordering::SeqCst);
         Mishap::Silence
     });
@@ -217,15 +217,15 @@ fn a_silent_server_does_not_hold_up_a_revocation() {
 
 #[test]
 fn a_task_goes_on_from_what_has_landed() {
-    let (server, relay) = behind_relay(Kind::S3, "echo 1 | tee edited was-file");
+    let (server, spoiler) = behind_spoiler(Kind::S3, "echo 1 | tee edited was-file");
     let world = &server.world;
     world.inside("echo 2 | tee edited regretted; rm was-file; mkdir was-file; touch was-file/late").ok();
-    relay.plan(|_, line| {
+    spoiler.plan(|_, line| {
         let is_late = line.starts_with("PUT") && line.contains("late");
         if is_late { Mishap::Status(403) } else { Mishap::None }
     });
     world.sh("leasefs commit t").exits(1).says("landed: s3://bucket/top/regretted");
-    relay.heal();
+    spoiler.heal();
     world.run("--name t --commit", "rm regretted; echo 3 >edited").ok();
     assert_eq!(server.look("find . -type f | sort | xargs; cat edited"), "./edited ./was-file/late\n3");
 }

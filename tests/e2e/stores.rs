@@ -1,6 +1,6 @@
 //! What every store must do, and what is particular to buckets and repositories.
 
-use crate::relay::{Mishap, Relay};
+use crate::mishaps::{Mishap, Spoiler};
 use crate::servers::{Kind, SECRET, Server, USER};
 use crate::world::World;
 
@@ -78,17 +78,17 @@ fn a_repository_conforms() {
 fn a_credential_shows_nowhere() {
     for kind in [Kind::S3, Kind::Git] {
         let server = Server::start(kind);
-        let (world, relay) = (&server.world, Relay::to(server.port));
+        let (world, spoiler) = (&server.world, Spoiler::to(server.port));
         server.edit("echo 1 >f");
-        server.configure(relay.port, "");
+        server.configure(spoiler.port, "");
         let leaky = format!("export LEASEFS_LOG=trace AWS_SECRET_ACCESS_KEY={SECRET}; leasefs ls");
         world.sh(&leaky).ok();
         server.grant("t", "", "write = ['**']");
         let search = "cat f; env; cat /proc/[0-9]*/{environ,cmdline,mountinfo} $LEASEFS_RIGHTS; grep -rsa PLANTED-SECRE[T] . ~ /tmp /run /etc; echo 2 >f";
         let mut said = world.sh(&format!("{leaky}; leasefs run --name t --commit -- bash -c '{search}' 2>&1; leasefs run --name t -- touch g 2>&1")).ok();
-        relay.plan(|_, _| Mishap::Status(403));
+        spoiler.plan(|_, _| Mishap::Status(403));
         said += &world.sh("! leasefs commit t 2>&1; ! leasefs store test remote 2>&1").exits(0).says("403").stdout;
-        relay.heal();
+        spoiler.heal();
         said += &world.sh("leasefs store ls; leasefs store ls --json; leasefs show t --json; leasefs audit --json; cut -d. -f2 $WORLD/token | basenc -d --base64url || :
             leasefs stop; cd $LEASEFS_HOME; find . -type f ! -name config.toml -exec cat {} +; sed -i '$ s/^/password = = /; s/^\\(secret\\|pass\\)/x \\1/' config.toml; ! leasefs ls 2>&1").exits(0).says("config.toml:").stdout;
         assert!(!said.contains(SECRET), "{kind:?}");
@@ -127,24 +127,24 @@ fn stores_are_added_listed_and_tested_with_credentials_from_the_usual_places() {
 #[test]
 fn a_bucket_is_listed_lazily_and_its_cache_is_bounded_and_keeps_to_the_rules() {
     let server = Server::start(Kind::S3);
-    let (world, relay) = (&server.world, Relay::to(server.port));
+    let (world, spoiler) = (&server.world, Spoiler::to(server.port));
     server.edit("mkdir -p in/many in/other; (cd in; touch many/{1000..3200}; seq 20 | split -l1 - other/; echo SECRET | tee other/{hidden,asked} .env ../out; head -c 100M /dev/urandom >big; cksum big >sum)");
-    server.configure(relay.port, "");
+    server.configure(spoiler.port, "");
     world.sh("sed -i '1i cache_bytes = \"64 MiB\"' $LEASEFS_HOME/config.toml").ok();
     server.grant("t", "", "prefix = './in/'; read = ['**']; hide = ['hidden']; ask = ['asked']");
     world.inside("test -e many/3200 -a ! -e many/9 -a ! -e .env -a ! -e ../out; head -c 1 big >/dev/null").ok();
-    let requests = relay.heal();
+    let requests = spoiler.heal();
     assert!(requests.len() < 16 && !requests.iter().any(|line| line.contains("other")), "{requests:#?}");
     world.inside("ls many | wc -l | is 2201; cat other/a? | wc -l | is 20; cksum big | cmp - sum").ok();
-    assert!(!relay.heal().iter().any(|line| line.contains("/hidden") || line.contains("/asked")));
+    assert!(!spoiler.heal().iter().any(|line| line.contains("/hidden") || line.contains("/asked")));
     world.sh("test $(du -sm $LEASEFS_HOME/cache | cut -f1) -le 65").ok();
 
     server.grant("all", "", "prefix = 'in'; read = ['**']");
     world.run("--name all", "cat other/hidden").ok();
-    relay.heal();
+    spoiler.heal();
     server.grant("second", "", "prefix = 'in'; read = ['**']");
     world.run("--name second", "is SECRET <other/hidden").ok();
-    assert!(!relay.heal().iter().any(|line| line.contains("/hidden")));
+    assert!(!spoiler.heal().iter().any(|line| line.contains("/hidden")));
     world.inside("test ! -e other/hidden").ok();
 }
 

@@ -1,11 +1,19 @@
-//! Real toolchains and programs under `run`, with no manifest.
+//! Real toolchains and programs under `run` and over the relay, with no manifest.
 
 use std::path::Path;
 
+use crate::guest::Guest;
 use crate::world::World;
 
-#[test]
-fn cargo_test_works_with_the_users_own_toolchain() {
+/// Runs `test` on a relayed mount, and in a sandbox. Returns the sandbox's world.
+fn on_both_transports(world: impl Fn() -> World, test: impl Fn(&World)) -> World {
+    test(&Guest::of(world()));
+    let direct = world();
+    test(&direct);
+    direct
+}
+
+fn crate_with_a_failing_test() -> World {
     let mut world = World::with_repository(
         r#"mkdir src; echo /target >.gitignore; echo '#[test] fn t() { assert_eq!(itoa::Buffer::new().format(1), "2"); }' >src/lib.rs
         printf '[package]\nname = "p"\nedition = "2021"\n[dependencies]\nitoa = "1"\n' >Cargo.toml"#,
@@ -21,11 +29,16 @@ fn cargo_test_works_with_the_users_own_toolchain() {
     world.env.extend(settings.map(|(name, value)| (name.into(), value.into())));
     world.sh("cargo generate-lockfile --offline; git add -A; git commit -qm lock").ok();
     world
-        .inside("fails FAILED cargo test --offline; sed -i 's/\"2\"/\"1\"/' src/lib.rs; cargo test --offline")
-        .exits(0)
-        .says("1 passed")
-        .says("target");
-    assert_eq!(world.changes(), "M src/lib.rs");
+}
+
+#[test]
+fn cargo_test_works_with_the_users_own_toolchain() {
+    let world = on_both_transports(crate_with_a_failing_test, |world| {
+        let mend = "fails FAILED cargo test --offline; sed -i 's/\"2\"/\"1\"/' src/lib.rs; cargo test --offline";
+        world.inside(mend).exits(0).says("1 passed");
+        world.sh("leasefs show t").exits(0).says("target");
+        assert_eq!(world.changes(), "M src/lib.rs");
+    });
     world
         .run("--from t", "sed -i 's/\"2\"/\"1\"/' src/lib.rs; cargo test --offline")
         .exits(0)
@@ -35,64 +48,86 @@ fn cargo_test_works_with_the_users_own_toolchain() {
 
 #[test]
 fn npm_installs_from_the_users_cache() {
-    let world = World::with_repository(
-        r#"mkdir $WORLD/dep; (cd $WORLD/dep; echo '{"name":"dep","version":"1.0.0","bin":"cli.js"}' >package.json
+    let world = on_both_transports(
+        || {
+            World::with_repository(
+                r#"mkdir $WORLD/dep; (cd $WORLD/dep; echo '{"name":"dep","version":"1.0.0","bin":"cli.js"}' >package.json
             printf '#!/usr/bin/env node\nconsole.log("hello")' >cli.js; npm pack --offline --silent)
         cp $WORLD/dep/*.tgz .; echo node_modules >.gitignore; echo '{}' >package.json; npm install --offline --no-audit ./dep-1.0.0.tgz
         rm -r node_modules *.tgz; echo '//registry.invalid/:_authToken=SECRET' >~/.npmrc; cp -a ~/.npm $WORLD/cache-before"#,
+            )
+        },
+        |world| {
+            world.inside("npm ci --offline --no-audit; node_modules/.bin/dep | is hello; echo 1 >index.js").ok();
+            assert_eq!(world.changes(), "A index.js");
+        },
     );
-    world
-        .inside("npm ci --offline --no-audit; node_modules/.bin/dep | is hello; test ! -e ~/.npmrc; echo 1 >index.js")
-        .ok();
-    assert_eq!(world.changes(), "A index.js");
+    world.inside("test ! -e ~/.npmrc").ok();
     world.sh("diff -r ~/.npm $WORLD/cache-before").ok();
 }
 
 #[test]
 fn python_makes_a_venv_and_pip_installs_into_it() {
-    let world = World::with_repository(
-        r#"printf '.venv\n__pycache__\n' >.gitignore; mkdir -p $WORLD/w/dep-1.dist-info; cd $WORLD/w; echo 'ANSWER = 42' >dep.py
+    on_both_transports(
+        || {
+            World::with_repository(
+                r#"printf '.venv\n__pycache__\n' >.gitignore; mkdir -p $WORLD/w/dep-1.dist-info; cd $WORLD/w; echo 'ANSWER = 42' >dep.py
         printf 'Metadata-Version: 2.1\nName: dep\nVersion: 1\n' >dep-1.dist-info/METADATA; touch dep-1.dist-info/RECORD
         printf 'Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n' >dep-1.dist-info/WHEEL
         python3 -m zipfile -c $WORLD/project/dep-1-py3-none-any.whl *; cd $WORLD/project"#,
+            )
+        },
+        |world| {
+            world.inside("python3 -m venv .venv; .venv/bin/pip install -q --no-index *.whl; echo 'import dep; print(dep.ANSWER)' >app.py; .venv/bin/python -c 'import app' | is 42").ok();
+            assert_eq!(world.changes(), "A app.py");
+        },
     );
-    world.inside("python3 -m venv .venv; .venv/bin/pip install -q --no-index *.whl; echo 'import dep; print(dep.ANSWER)' >app.py; .venv/bin/python -c 'import app' | is 42").ok();
-    assert_eq!(world.changes(), "A app.py");
 }
 
 #[test]
 fn make_builds_in_parallel_and_rebuilds_only_what_changed() {
-    let world = World::with_repository(
-        r#"printf '*.o\n/app\n' >.gitignore; for i in {1..12}; do echo "int f$i(void) { return $i; }" >f$i.c; done
+    on_both_transports(
+        || {
+            World::with_repository(
+                r#"printf '*.o\n/app\n' >.gitignore; for i in {1..12}; do echo "int f$i(void) { return $i; }" >f$i.c; done
         echo 'int f7(void); int main(void) { return f7(); }' >main.c; printf 'app: $(patsubst %%.c,%%.o,$(wildcard *.c))\n\tcc -o $@ $^\n' >Makefile"#,
+            )
+        },
+        |world| {
+            world.inside("make -j8; make -q; sed -i 's/return 7/return 0/' f7.c; make -j8 | wc -l | is 2; ./app").ok();
+            world.inside("make -q").ok();
+            assert_eq!(world.changes(), "M f7.c");
+        },
     );
-    world.inside("make -j8; make -q; sed -i 's/return 7/return 0/' f7.c; make -j8 | wc -l | is 2; ./app").ok();
-    world.inside("make -q").ok();
-    assert_eq!(world.changes(), "M f7.c");
 }
 
 #[test]
 fn sqlite_in_wal_mode_takes_two_writers() {
-    let world = World::new();
-    world.sh("sqlite3 db 'pragma journal_mode = wal; create table t(x)'").ok();
-    world
+    on_both_transports(World::new, |world| {
+        world.sh("sqlite3 db 'pragma journal_mode = wal; create table t(x)'").ok();
+        world
         .inside("writer() { (echo .timeout 60000; seq 500 | sed 's/.*/insert into t values(&);/') | sqlite3 -bail db; }; writer & writer; wait $!")
         .ok();
-    assert_eq!(world.changes(), "M db");
-    world
-        .sh("leasefs commit t; sqlite3 db 'pragma integrity_check; select count(*) from t' | xargs | is 'ok 1000'")
-        .ok();
+        assert_eq!(world.changes(), "M db");
+        world
+            .sh("leasefs commit t; sqlite3 db 'pragma integrity_check; select count(*) from t' | xargs | is 'ok 1000'")
+            .ok();
+    });
 }
 
 #[test]
 fn an_inotify_watcher_sees_the_tasks_changes() {
-    let world = World::with_repository("mkdir src; echo 1 >src/a");
-    world
+    on_both_transports(
+        || World::with_repository("mkdir src; echo 1 >src/a"),
+        |world| {
+            world
         .inside(
             "exec 3< <(inotifywait -mr -e create,modify,moved_to,delete --format '%e %f' src 2>&1); read -u3; read -u3
             echo 2 >>src/a; mv src/a src/b; mkdir src/c; rm src/b; timeout 30 head -4 <&3 | xargs | is 'MODIFY a MOVED_TO b CREATE,ISDIR c DELETE b'",
         )
         .ok();
+        },
+    );
 }
 
 #[test]

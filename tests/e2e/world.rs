@@ -39,6 +39,8 @@ pub struct World {
     pub env: Vec<(String, String)>,
     /// A process in whose network and mount namespaces the scripts run.
     pub beside: Option<u32>,
+    /// The command that mounts through a relay. With it, `inside` uses such a mount in place of a sandbox.
+    pub relay: Option<String>,
 }
 
 #[derive(Debug)]
@@ -112,7 +114,7 @@ impl World {
             "[user]\nname = Test User\nemail = test@example.invalid\n[init]\ndefaultBranch = main\n",
         )
         .unwrap();
-        let world = Self { root, project, state, home, user, env: Vec::new(), beside: None };
+        let world = Self { root, project, state, home, user, env: Vec::new(), beside: None, relay: None };
         // Another user may have no way to the build folder. A process of its own makes the copy,
         // since a descriptor open here could leak into a fork and keep the program from starting.
         let owner = user.unwrap_or(0);
@@ -168,7 +170,8 @@ impl World {
 
     /// Runs a script in the sandbox of the task `t`.
     pub fn inside(&self, script: &str) -> Ran {
-        self.run("--name t", script)
+        let Some(_mounted) = self.relay.as_ref().map(|_| self.mount()) else { return self.run("--name t", script) };
+        self.sh(&format!("cd $WORLD/mnt; {script}"))
     }
 
     pub fn run(&self, options: &str, script: &str) -> Ran {
@@ -205,8 +208,10 @@ impl World {
         let at = self.root().join("mnt");
         self.sh("mkdir -p $WORLD/mnt; leasefs grant --name t >$WORLD/token").ok();
         let process = self
-            .command("exec leasefs mount --token-file $WORLD/token $WORLD/mnt")
-            .stderr(Stdio::null())
+            .command(&format!(
+                "exec {} --token-file $WORLD/token $WORLD/mnt 2>$WORLD/mount.log",
+                self.relay.as_deref().unwrap_or("leasefs mount")
+            ))
             .spawn()
             .unwrap();
         eventually("the mount to appear", || is_mounted(&at));
@@ -278,6 +283,15 @@ pub fn tool(path: &str) -> String {
     quoted(&path.to_string_lossy())
 }
 
+pub fn free_port() -> u16 {
+    std::net::TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port()
+}
+
+/// How much to do: a little in every run, and what the variable says in a long campaign.
+pub fn campaign(variable: &str, usual: u64) -> u64 {
+    std::env::var(variable).map_or(usual, |number| number.parse().expect("a number"))
+}
+
 pub fn quoted(text: &str) -> String {
     format!("'{}'", text.replace('\'', r"'\''"))
 }
@@ -287,7 +301,7 @@ pub fn run_line(options: &str, script: &str) -> String {
 }
 
 pub fn is_mounted(at: &Path) -> bool {
-    fs::read_to_string("/proc/self/mounts").unwrap().contains(&format!(" {} fuse.", at.display()))
+    fs::read_to_string("/proc/self/mounts").unwrap().contains(&format!(" {} fuse", at.display()))
 }
 
 pub fn signal(process: &Child, signal: Signal) {

@@ -1,8 +1,5 @@
 //! The calls that change what running tasks may do.
 
-use std::path::PathBuf;
-use std::sync::Arc;
-
 use leasefs_proto::v1;
 use leasefs_proto::v1::target::By;
 use leasefs_schema::Amendment;
@@ -11,13 +8,12 @@ use super::call::Call;
 use super::messages::{self, selection};
 use crate::asks::Answer;
 use crate::audit::{Entry, Kind};
-use crate::broker::{Target, task_name};
+use crate::broker::task_name;
 use crate::credential::{Credential, Described};
-use crate::database::{Held, Trust};
+use crate::database::{Held, Key, Trust};
 use crate::error::{Error, Result};
+use crate::fleet::{Action, Report, Target};
 use crate::gate;
-use crate::lease::Ended;
-use crate::task::Task;
 
 fn target(call: &Call, target: Option<v1::Target>) -> Result<Target> {
     match target.and_then(|target| target.by) {
@@ -28,10 +24,6 @@ fn target(call: &Call, target: Option<v1::Target>) -> Result<Target> {
         Some(By::All(true)) => Ok(Target::All),
         _ => Err(Error::Invalid("name a task, an agent, a workflow or a key, or ask for all".into())),
     }
-}
-
-fn described(tasks: &[Arc<Task>]) -> Vec<v1::Task> {
-    tasks.iter().map(|task| messages::task(task)).collect()
 }
 
 pub fn amend(call: &Call, request: v1::AmendRequest) -> Result<v1::AmendResponse> {
@@ -105,51 +97,58 @@ pub fn renew(call: &Call, request: v1::RenewRequest) -> Result<v1::RenewResponse
 }
 
 pub fn revoke(call: &Call, request: v1::RevokeRequest) -> Result<v1::RevokeResponse> {
-    end_access(call, request, |tasks| (Vec::new(), call.revoke(tasks)))
+    end_access(call, request, &Action::Revoke)
 }
 
 pub fn quarantine(call: &Call, request: v1::RevokeRequest) -> Result<v1::RevokeResponse> {
-    end_access(call, request, |tasks| call.quarantine(tasks))
+    end_access(call, request, &Action::Quarantine)
 }
 
-fn end_access(
-    call: &Call,
-    request: v1::RevokeRequest,
-    end: impl Fn(&[Arc<Task>]) -> (Vec<PathBuf>, Vec<String>),
-) -> Result<v1::RevokeResponse> {
-    let mut unstopped = Vec::new();
+fn end_access(call: &Call, request: v1::RevokeRequest, action: &Action) -> Result<v1::RevokeResponse> {
+    let key = match request.target.as_ref().and_then(|target| target.by.as_ref()) {
+        Some(By::Key(name)) => Some(Key { trust: Trust::Revoked, ..call.key(name)? }),
+        _ => None,
+    };
     // The key goes first, so that no task of its can start after the others are chosen.
-    if let Some(By::Key(name)) = request.target.as_ref().and_then(|target| target.by.as_ref()) {
-        let saved = call.distrust_key(call.key(name)?, Trust::Revoked);
-        unstopped.extend(saved.err().map(|error| format!("the key is still trusted for new tasks: {error}")));
+    let mut saved = key.iter().try_for_each(|key| call.set_trust(key));
+    let mut report = act(call, action, &target(call, request.target)?)?;
+    saved = saved.and(key.iter().try_for_each(|key| call.share_key(key)));
+    report.unstopped.extend(saved.err().map(|error| format!("the key may still be trusted for new tasks: {error}")));
+    Ok(v1::RevokeResponse { broker: call.state.path().display().to_string(), ..report })
+}
+
+/// On every host that may have tasks of the target.
+fn act(call: &Call, action: &Action, target: &Target) -> Result<Report> {
+    let (begun, fleet) = match (call.begin(action, target), call.fleet.as_ref()) {
+        (Err(Error::NoTask(name)), Some(fleet)) => {
+            let report = fleet.command(action, target)?;
+            let is_unknown = report.tasks.is_empty() && fleet.others_tasks(target, |_| true)?.is_empty();
+            return if is_unknown { Err(Error::NoTask(name)) } else { Ok(report) };
+        }
+        (begun, fleet) => (begun?, fleet.filter(|_| !matches!(target, Target::Task(_)))),
+    };
+    let (mut report, elsewhere) = std::thread::scope(|scope| {
+        let elsewhere = fleet.map(|fleet| scope.spawn(|| fleet.command(action, target)));
+        (messages::report(call.finish(action, begun)), elsewhere.and_then(|thread| thread.join().ok()))
+    });
+    match elsewhere {
+        Some(Ok(other)) => report.absorb(other),
+        Some(Err(error)) => report.unstopped.push(format!("other hosts may have gone on: {error}")),
+        None => {}
     }
-    let tasks = call.with_delegates(call.select(&target(call, request.target)?)?)?;
-    let (exports, faults) = end(&tasks);
-    unstopped.extend(faults);
-    let exports = exports.iter().map(|folder| folder.display().to_string()).collect();
-    Ok(v1::RevokeResponse {
-        tasks: described(&tasks),
-        unstopped,
-        exports,
-        broker: call.state.path().display().to_string(),
-    })
+    Ok(report)
+}
+
+fn act_wholly(call: &Call, action: &Action, target: &Target) -> Result<Vec<v1::Task>> {
+    let Report { tasks, unstopped, .. } = act(call, action, target)?;
+    if unstopped.is_empty() { Ok(tasks) } else { Err(Error::Precondition(unstopped.join("\n"))) }
 }
 
 pub fn freeze(call: &Call, request: v1::FreezeRequest) -> Result<v1::FreezeResponse> {
-    let tasks = call.select(&target(call, request.target)?)?;
-    call.freeze(&tasks)?;
-    Ok(v1::FreezeResponse { tasks: described(&call.with_delegates(tasks)?) })
+    Ok(v1::FreezeResponse { tasks: act_wholly(call, &Action::Freeze, &target(call, request.target)?)? })
 }
 
 pub fn thaw(call: &Call, request: v1::ThawRequest) -> Result<v1::ThawResponse> {
-    let person = call.person("thaw a task")?;
-    let (tasks, others): (Vec<_>, Vec<_>) = call
-        .select(&target(call, request.target)?)?
-        .into_iter()
-        .partition(|task| task.lease.terms().freeze.is_some() || !task.subject.restrictions().is_empty());
-    if let Some(delegate) = others.iter().find(|task| tasks.is_empty() && task.lease.check() == Err(Ended::Frozen)) {
-        return Err(Error::Precondition(delegate.lease.explain()));
-    }
-    tasks.iter().try_for_each(|task| call.thaw(task, person))?;
-    Ok(v1::ThawResponse { tasks: described(&tasks) })
+    let thaw = Action::Thaw(call.person("thaw a task")?.into());
+    Ok(v1::ThawResponse { tasks: act_wholly(call, &thaw, &target(call, request.target)?)? })
 }

@@ -35,7 +35,11 @@ pub fn read(broker: &Call, request: v1::ReadAuditRequest, sink: &Sink<v1::ReadAu
 }
 
 pub fn verify(broker: &Call, request: v1::VerifyAuditRequest) -> Result<v1::VerifyAuditResponse> {
-    Ok(match broker.audit.verify(request.checkpoint.as_deref()).doing(|| "read the audit record".into())? {
+    let checkpoint = match (request.checkpoint, &broker.fleet) {
+        (None, Some(fleet)) => fleet.checkpoint()?,
+        (given, _) => given,
+    };
+    Ok(match broker.audit.verify(checkpoint.as_deref()).doing(|| "read the audit record".into())? {
         Ok((first, last)) => v1::VerifyAuditResponse { first, last, fault: String::new() },
         Err(fault) => v1::VerifyAuditResponse { fault, ..Default::default() },
     })

@@ -12,7 +12,8 @@ pub fn trust(call: &Call, request: v1::TrustKeyRequest) -> Result<v1::TrustKeyRe
 }
 
 pub fn retire(call: &Call, request: v1::RetireKeyRequest) -> Result<v1::RetireKeyResponse> {
-    call.distrust_key(call.key(&request.name)?, Trust::Retired).map(|()| v1::RetireKeyResponse {})
+    let key = Key { trust: Trust::Retired, ..call.key(&request.name)? };
+    call.set_trust(&key).and_then(|()| call.share_key(&key)).map(|()| v1::RetireKeyResponse {})
 }
 
 pub fn list(call: &Call, _: v1::ListKeysRequest) -> Result<v1::ListKeysResponse> {

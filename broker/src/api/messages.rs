@@ -9,7 +9,7 @@ use leasefs_proto::v1;
 use leasefs_schema::TaskName;
 
 use crate::asks::Ask;
-use crate::broker::task_name;
+use crate::broker::{Acted, task_name};
 use crate::database::Receipt;
 use crate::error::{Error, Result};
 use crate::gate::{Change, ChangeSet, FOLDER_MODE, MountChanges, Outcome, Selection, count_lines};
@@ -55,6 +55,7 @@ pub fn task(task: &Task) -> v1::Task {
         _ if task.subject.is_quarantined() => v1::TaskState::Quarantined,
         Ok(()) => v1::TaskState::Active,
         Err(Ended::Expired { .. }) => v1::TaskState::Expired,
+        Err(Ended::CutOff) => v1::TaskState::CutOff,
         Err(Ended::Lapsed) => v1::TaskState::Lapsed,
         Err(Ended::Frozen) => v1::TaskState::Frozen,
         Err(Ended::Revoked) => v1::TaskState::Revoked,
@@ -93,6 +94,7 @@ pub fn task(task: &Task) -> v1::Task {
         progress: Some(v1::Progress { files, total_files, bytes, total_bytes }),
         notice: task.notice.folder.display().to_string(),
         name: task.name.to_string(),
+        host: task.host.clone(),
         agent: manifest.agent.clone(),
         intent: manifest.intent.clone(),
         state: state.into(),
@@ -107,6 +109,15 @@ pub fn task(task: &Task) -> v1::Task {
         workflow: manifest.workflow.clone(),
         lease_ms: manifest.lease.map_or(0, |lease| lease.0.as_millis() as u64),
         lapses_ms: task.lease.terms().lapse.map_or(0, |lapse| lapse.wall_ms()),
+    }
+}
+
+pub fn report(Acted { tasks, faults, exports, .. }: Acted) -> v1::RevokeResponse {
+    v1::RevokeResponse {
+        tasks: tasks.iter().map(|acted_on| task(acted_on)).collect(),
+        unstopped: faults,
+        exports: exports.iter().map(|folder| folder.display().to_string()).collect(),
+        broker: String::new(),
     }
 }
 

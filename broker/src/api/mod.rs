@@ -5,7 +5,7 @@ mod audit;
 mod call;
 mod changes;
 mod keys;
-mod messages;
+pub mod messages;
 mod monitor;
 mod snapshots;
 mod stores;

@@ -10,6 +10,7 @@ use super::call::Call;
 use super::messages;
 use crate::broker::{Granted, task_name};
 use crate::error::{Error, Result};
+use crate::fleet::Target;
 use crate::gate::{self, Selection};
 use crate::task::Work;
 use crate::time::now_ms;
@@ -62,11 +63,22 @@ pub fn delegate(call: &Call, request: v1::DelegateRequest) -> Result<v1::GrantRe
 
 pub fn list(call: &Call, request: v1::ListTasksRequest) -> Result<v1::ListTasksResponse> {
     let limit = if request.page_size == 0 { u32::MAX } else { request.page_size };
-    let names = call.gate.database.task_names(messages::read_page_token(&request.page_token)?, limit)?;
-    let is_full = names.len() == limit as usize;
-    let tasks: Vec<_> = call.existing(names)?.iter().map(|task| messages::task(task)).collect();
+    let after = messages::read_page_token(&request.page_token)?;
+    let names = call.gate.database.task_names(after, limit)?;
+    let mut is_full = names.len() == limit as usize;
+    let mut tasks: Vec<_> = call.existing(names)?.iter().map(|task| messages::task(task)).collect();
+    let mut incomplete = String::new();
+    if let Some(fleet) = call.fleet.as_ref().filter(|_| request.fleet) {
+        match fleet.check_is_in_touch().and_then(|()| fleet.others_tasks(&Target::All, |_| true)) {
+            Ok(others) => tasks.extend(others.into_iter().filter(|task| (task.created_ms, task.name.as_str()) > after)),
+            Err(error) => incomplete = error.to_string(),
+        }
+        tasks.sort_by(|a, b| (a.created_ms, &a.name).cmp(&(b.created_ms, &b.name)));
+        is_full |= tasks.len() >= limit as usize;
+        tasks.truncate(limit as usize);
+    }
     let next = tasks.last().filter(|_| is_full).map(|last| messages::page_token(last.created_ms, &last.name));
-    Ok(v1::ListTasksResponse { tasks, next_page_token: next.unwrap_or_default() })
+    Ok(v1::ListTasksResponse { tasks, next_page_token: next.unwrap_or_default(), incomplete })
 }
 
 pub fn get(call: &Call, request: v1::GetTaskRequest) -> Result<v1::GetTaskResponse> {

@@ -7,6 +7,15 @@ use super::log::{CHECKPOINT_INTERVAL, Head, lines};
 use super::{Audit, Entry, Kind};
 
 impl Audit {
+    /// Whether the record still has this line, or is younger than it by retention.
+    pub fn leads_to(&self, checkpoint: &str) -> io::Result<bool> {
+        let seq = serde_json::from_str::<Entry>(checkpoint)?.seq;
+        let Some((_, path)) = self.segments()?.into_iter().rfind(|(first, _)| *first <= seq) else {
+            return Ok(seq <= self.last_seq());
+        };
+        Ok(lines(&fs::read(path)?).any(|line| line == checkpoint.trim_end().as_bytes()))
+    }
+
     /// The numbers of the first and last record, or the first fault. `exported` is a checkpoint's
     /// line from earlier, without which a cut tail looks like a shorter record.
     pub fn verify(&self, exported: Option<&str>) -> io::Result<Result<(u64, u64), String>> {

@@ -3,7 +3,6 @@
 use std::collections::HashSet;
 use std::os::unix::ffi::OsStrExt;
 use std::sync::Arc;
-use std::time::Duration;
 
 use leasefs_schema::text::quote_path;
 use leasefs_schema::{Amendment, Network, TaskName, Token};
@@ -12,30 +11,24 @@ use super::Broker;
 use crate::asks::Answer;
 use crate::audit::{Entry, Kind};
 use crate::error::{Error, Result};
+use crate::fleet::Target;
 use crate::gate::Selection;
-use crate::lease::{FREEZING_TIME, Terms};
+use crate::lease::Terms;
 use crate::task::{Grant, Task, Work};
-
-/// Which tasks a request is about.
-pub enum Target {
-    Task(TaskName),
-    Agent(String),
-    Workflow(String),
-    /// The id of the key that signed them.
-    Issuer(String),
-    All,
-}
 
 impl Broker {
     pub fn select(&self, target: &Target) -> Result<Vec<Arc<Task>>> {
-        let is_meant = |task: &Arc<Task>| match target {
-            Target::Agent(agent) => task.grant().claims.manifest.agent == *agent,
-            Target::Workflow(workflow) => task.grant().claims.manifest.workflow == *workflow,
-            Target::Issuer(key) => task.grant().row.issuer.as_ref() == Some(key),
-            Target::Task(_) | Target::All => true,
+        let is_meant = |task: &Arc<Task>| {
+            let (grant, name) = (task.grant(), task.name.as_str());
+            let (manifest, issuer) = (&grant.claims.manifest, grant.row.issuer.as_deref().unwrap_or_default());
+            target.covers(&task.id, name, &manifest.agent, &manifest.workflow, issuer)
         };
         match target {
             Target::Task(name) => Ok(vec![self.task(name)?]),
+            Target::Ids(ids) => {
+                let rows = ids.iter().collect::<HashSet<_>>().into_iter().map(|id| self.gate.database.task_by_id(id));
+                self.existing(rows.filter_map(Result::transpose).map(|row| Ok(row?.name)).collect::<Result<_>>()?)
+            }
             _ => Ok(self.tasks()?.into_iter().filter(is_meant).collect()),
         }
     }
@@ -68,12 +61,10 @@ impl Broker {
         saved
     }
 
-    /// Pauses the tasks until they are thawed. When it returns, their access has ended.
-    pub fn freeze(&self, tasks: &[Arc<Task>]) -> Result<()> {
+    /// Pauses the tasks, in a moment, until they are thawed.
+    pub(super) fn begin_freeze(&self, tasks: &[Arc<Task>]) -> Result<()> {
         let saved: Vec<_> = tasks.iter().map(|task| self.change_terms(task, Terms::freeze)).collect();
         tasks.iter().for_each(|task| self.record_ending(task, Entry::new(Kind::Revocation, "freeze")));
-        std::thread::sleep(FREEZING_TIME + Duration::from_millis(1));
-        self.with_delegates(tasks.to_vec())?.iter().try_for_each(|task| task.flush(|_| true))?;
         saved.into_iter().collect()
     }
 
@@ -193,16 +184,21 @@ impl Broker {
         Ok(())
     }
 
-    /// Returns what could not be stopped.
-    pub fn revoke(&self, tasks: &[Arc<Task>]) -> Vec<String> {
-        let tasks: Vec<&Task> = tasks.iter().map(Arc::as_ref).collect();
-        for task in &tasks {
+    /// Refuses the tasks everything from now on. Their kernels may still hold what they have read.
+    pub(super) fn begin_revocation(&self, tasks: &[Arc<Task>]) -> Result<()> {
+        for task in tasks {
             task.announce_ending();
             task.lease.revoke();
             task.wake_sessions();
         }
-        let saved = self.gate.database.revoke_tasks(&tasks.iter().map(|task| task.id.as_str()).collect::<Vec<_>>());
-        let mut unstopped = Task::end_sessions(&tasks, |task| task.lease.explain());
+        self.gate.database.revoke_tasks(&tasks.iter().map(|task| task.id.as_str()).collect::<Vec<_>>())
+    }
+
+    /// Returns what could not be stopped.
+    pub fn revoke(&self, tasks: &[Arc<Task>]) -> Vec<String> {
+        let saved = self.begin_revocation(tasks);
+        let mut unstopped =
+            Task::end_sessions(&Vec::from_iter(tasks.iter().map(Arc::as_ref)), |task| task.lease.explain());
         unstopped.extend(
             saved.err().map(|error| {
                 format!("the revocation was not saved, so it lasts only until the broker restarts: {error}")

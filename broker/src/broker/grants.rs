@@ -44,7 +44,10 @@ impl Broker {
         let create = |attempt| {
             task_name(&names::suggest(attempt)).and_then(|name| self.create(&name, None, &resolver, &author, &fill))
         };
-        (0..).find_map(|attempt| create(attempt).transpose()).expect("the tries have no end")
+        (0..)
+            .filter_map(|attempt| create(attempt).transpose())
+            .find(|made| !matches!(made, Err(Error::Elsewhere { .. })))
+            .expect("the tries have no end")
     }
 
     /// With an offer from a parent, the caller holds the family's lock.
@@ -59,6 +62,8 @@ impl Broker {
         if let Some(granted) = self.create(name, offer, resolver, author, &fill)? {
             return Ok(granted);
         }
+        // An order that has not come yet may be about this task.
+        self.fleet.iter().try_for_each(|fleet| fleet.check_is_in_touch())?;
         let task = self.task(name)?;
         self.grant_again(&task, offer, resolver, author).map(|token| Granted { task, token, created: false })
     }
@@ -92,7 +97,9 @@ impl Broker {
             manifest_file: None,
         };
         let grant = self.sign(row, authored, offer, resolver)?;
-        let made = fill(&grant).and_then(|()| self.save_grant(&grant, offer));
+        let claimed = self.fleet.iter().try_for_each(|fleet| fleet.claim(name.as_str()));
+        let made = claimed.and_then(|()| fill(&grant)).and_then(|()| self.save_grant(&grant, offer));
+        self.fleet.iter().for_each(|fleet| fleet.note_moved(name.as_str()));
         if made.is_err() {
             std::fs::remove_dir_all(self.state.task(&grant.row.id)).ok();
         }

@@ -19,7 +19,9 @@ impl Broker {
         let id = key_id(&parse_key_id(public_key).ok_or_else(|| Error::Invalid(not_a_key.into()))?);
         let _creating = self.creating.lock();
         match self.gate.database.keys()?.iter().find(|key| key.id == id || key.name == name.as_str()) {
-            Some(key) if key.id == id && key.name == name.as_str() && key.trust == Trust::Trusted => return Ok(()),
+            Some(key) if key.id == id && key.name == name.as_str() && key.trust == Trust::Trusted => {
+                return self.share_key(key);
+            }
             Some(key) => {
                 let advice = "A key is trusted once, under one name. Make a new key, and give it a new name.";
                 return Err(Error::Precondition(format!(
@@ -31,13 +33,20 @@ impl Broker {
         }
         let entry = Entry::new(Kind::Grant, "trust key").with_detail(format!("{name} {id} by {person}"));
         self.audit.record(entry).doing(|| "write the audit record".into())?;
-        self.gate.database.save_key(&Key { name: name.to_string(), id, trust: Trust::Trusted, added_ms: now_ms() })
+        let key = Key { name: name.to_string(), id, trust: Trust::Trusted, added_ms: now_ms() };
+        self.gate.database.save_key(&key).and_then(|()| self.share_key(&key))
     }
 
-    pub fn distrust_key(&self, key: Key, trust: Trust) -> Result<()> {
-        let action = if trust == Trust::Revoked { "revoke key" } else { "retire key" };
+    pub fn share_key(&self, key: &Key) -> Result<()> {
+        self.fleet.iter().try_for_each(|fleet| fleet.share_key(key))
+    }
+
+    /// On this host.
+    pub fn set_trust(&self, key: &Key) -> Result<()> {
+        let action = ["trust key", "retire key", "revoke key"][key.trust as usize];
+        let kind = if key.trust == Trust::Trusted { Kind::Grant } else { Kind::Revocation };
         // Ending trust must work even where recording it does not.
-        self.audit.record(Entry::new(Kind::Revocation, action).with_detail(format!("{} {}", key.name, key.id))).ok();
-        self.gate.database.save_key(&Key { trust, ..key })
+        self.audit.record(Entry::new(kind, action).with_detail(format!("{} {}", key.name, key.id))).ok();
+        self.gate.database.save_key(key)
     }
 }

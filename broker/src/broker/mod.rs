@@ -1,6 +1,7 @@
 //! The tasks of one state folder: finding, loading and deleting them.
 
 mod access;
+mod actions;
 mod copies;
 mod grants;
 mod keys;
@@ -17,10 +18,11 @@ use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::time::{Duration, Instant};
 
 use leasefs_proto::v1::GrantRequest;
+use leasefs_schema::token::key_id;
 use leasefs_schema::{ManifestFile, TaskName};
 use parking_lot::Mutex;
 
-pub use access::Target;
+pub use actions::Acted;
 pub use grants::Granted;
 pub use tokens::Access;
 
@@ -30,6 +32,7 @@ use crate::config::Config;
 use crate::database::{Database, TaskRow};
 use crate::disk::if_present;
 use crate::error::{Doing, Error, Result};
+use crate::fleet::Fleet;
 use crate::gate::{self, Check, Gate};
 use crate::lease::Ended;
 use crate::monitor::Monitor;
@@ -97,14 +100,31 @@ impl Broker {
         let database = Arc::new(Database::open(&state)?);
         let key = state.signing_key()?;
         let audit = Arc::new(Audit::open(&state.audit(), key.clone()).doing(|| "open the audit record".into())?);
+        let fleet = config
+            .fleet
+            .as_ref()
+            .map(|settings| Fleet::new(settings, state.path(), key_id(&key.verifying_key())))
+            .transpose()?;
         let (monitor, orders) =
-            Monitor::open(config.rules.clone(), config.labels.clone(), database.clone(), audit.clone())?;
+            Monitor::open(config.rules.clone(), config.labels.clone(), database.clone(), audit.clone(), fleet.clone())?;
         let stores = Stores::new(&state, config.cache_bytes.0).into();
         let broker = Arc::new(Self {
-            services: Services { state, stores, audit, monitor, credentials: config.credentials.clone() },
+            services: Services {
+                state,
+                stores,
+                audit,
+                monitor,
+                credentials: config.credentials.clone(),
+                fleet: fleet.clone(),
+            },
             is_stopping: false.into(),
             refused_tokens: 0.into(),
-            gate: Gate::new(key, database, Check { command: config.check.clone(), timeout: config.check_timeout.0 }),
+            gate: Gate::new(
+                key,
+                database,
+                Check { command: config.check.clone(), timeout: config.check_timeout.0 },
+                fleet,
+            ),
             config,
             loaded: Mutex::default(),
             creating: Mutex::default(),
@@ -136,6 +156,11 @@ impl Broker {
         let file = ManifestFile { name: &file.name, text: &file.text };
         let manifest = Resolver { request, state: &self.state, stores: &self.stores }.parse(file)?;
         Ok(slips::warnings(file, &manifest))
+    }
+
+    pub fn while_none_is_made<T>(&self, action: impl FnOnce() -> T) -> T {
+        let _creating = self.creating.lock();
+        action()
     }
 
     pub fn busy(self: &Arc<Self>) -> Busy {
@@ -233,6 +258,7 @@ impl Broker {
             loaded.remove(name);
             drop(loaded);
             work.mark_discarded();
+            self.fleet.iter().for_each(|fleet| fleet.note_moved(name.as_str()));
             // Most tasks have one, and one that is left behind does no harm.
             self.state.sandbox_door(name.as_str()).and_then(std::fs::remove_file).ok();
             if_present(std::fs::remove_dir_all(&task.folder)).doing(|| format!("delete {}", task.folder.display()))?;

@@ -8,6 +8,7 @@ use std::sync::mpsc::Receiver;
 use super::Broker;
 use crate::audit::{Entry, Kind, Query};
 use crate::error::{Doing, Error, Result};
+use crate::fleet::{Action, Target};
 use crate::gate::{self, Binary};
 use crate::monitor::Order;
 use crate::monitor::rules::Response;
@@ -34,35 +35,29 @@ impl Broker {
     }
 
     fn carry_out(&self, (response, ids): Order) -> Result<()> {
-        let rows: Vec<_> = ids.iter().map(|id| self.gate.database.task_by_id(id)).collect::<Result<_>>()?;
-        let mut tasks = self.existing(rows.into_iter().flatten().map(|row| row.name).collect())?;
-        tasks.sort_by_key(|task| task.id.clone());
-        tasks.dedup_by_key(|task| task.id.clone());
-        match response {
-            Response::Freeze => self.freeze(&tasks),
-            Response::Quarantine => match self.quarantine(&self.with_delegates(tasks)?) {
-                (_, faults) if faults.is_empty() => Ok(()),
-                (_, faults) => Err(Error::Precondition(faults.join("; "))),
-            },
-            _ => self.with_delegates(tasks).map(|tasks| tasks.iter().for_each(|task| task.wake_sessions())),
-        }
+        let (count, target) = (ids.len(), Target::Ids(ids));
+        let action = match response {
+            Response::Freeze => Action::Freeze,
+            Response::Quarantine => Action::Quarantine,
+            _ => {
+                return self
+                    .with_delegates(self.select(&target)?)
+                    .map(|tasks| tasks.iter().for_each(|task| task.wake_sessions()));
+            }
+        };
+        let begun = self.begin(&action, &target)?;
+        // The others that were involved may be on any host.
+        let ordered =
+            self.fleet.iter().filter(|_| count > 1).try_for_each(|fleet| fleet.command(&action, &target).map(drop));
+        let faults = self.finish(&action, begun).faults;
+        if faults.is_empty() { ordered } else { Err(Error::Precondition(faults.join("; "))) }
     }
 
-    /// Returns the exports, and what could not be done.
-    pub fn quarantine(&self, tasks: &[Arc<Task>]) -> (Vec<PathBuf>, Vec<String>) {
-        let unsaved = tasks.iter().filter_map(|task| task.subject.quarantine().err());
-        let mut faults: Vec<_> = unsaved.map(|error| format!("the quarantine was not saved: {error}")).collect();
-        faults.extend(self.revoke(tasks));
-        let mut exports = Vec::new();
-        for task in tasks {
-            let folder = self.state.path().join("quarantine").join(format!("{}-{}", task.name, &task.id[..8]));
-            self.record_ending(task, Entry::new(Kind::Revocation, "quarantine").at(&folder, None));
-            match self.with_work(&task.name, |work| self.export(work, &folder)) {
-                Ok(()) => exports.push(folder),
-                Err(error) => faults.push(format!("task {} is kept, but was not exported: {error}", task.name)),
-            }
-        }
-        (exports, faults)
+    /// For a task that has been quarantined. Returns the folder.
+    pub(super) fn export_evidence(&self, task: &Task) -> Result<PathBuf> {
+        let folder = self.state.path().join("quarantine").join(format!("{}-{}", task.name, &task.id[..8]));
+        self.record_ending(task, Entry::new(Kind::Revocation, "quarantine").at(&folder, None));
+        self.with_work(&task.name, |work| self.export(work, &folder)).map(|()| folder)
     }
 
     /// The folder appears only when it is whole.

@@ -1,12 +1,13 @@
 //! The keys that may sign grants offline.
 
 use rusqlite::params;
+use serde::{Deserialize, Serialize};
 
 use super::{Database, number};
 use crate::error::Result;
 
 /// A key only ever moves down this list.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Trust {
     Trusted,
     /// Its tasks go on, and it starts no more.
@@ -14,6 +15,7 @@ pub enum Trust {
     Revoked,
 }
 
+#[derive(Clone, Serialize, Deserialize)]
 pub struct Key {
     pub name: String,
     pub id: String,

@@ -5,13 +5,14 @@ use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::{Path, PathBuf};
 
 use rusqlite::{Row, params};
+use serde::{Deserialize, Serialize};
 
 use super::{Database, number};
 use crate::error::Result;
 use crate::time::now_ms;
 
 /// The task that brought something to a path. It may be gone by now.
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Origin {
     pub id: String,
     pub name: String,

@@ -3,6 +3,7 @@
 use std::io;
 use std::sync::{Arc, LazyLock};
 
+use leasefs_proto::cryptography;
 use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, DnType, IsCa, KeyPair, KeyUsagePurpose};
 use rustls::pki_types::{CertificateDer, PrivatePkcs8KeyDer, ServerName};
 use rustls::server::Acceptor;
@@ -25,14 +26,9 @@ static HOST_BUNDLE: LazyLock<String> = LazyLock::new(|| {
 static CONNECTOR: LazyLock<TlsConnector> = LazyLock::new(|| {
     let mut roots = RootCertStore::empty();
     roots.add_parsable_certificates(HOST_AUTHORITIES.iter().cloned());
-    let builder = ClientConfig::builder_with_provider(provider()).with_safe_default_protocol_versions();
+    let builder = ClientConfig::builder_with_provider(cryptography().into()).with_safe_default_protocol_versions();
     Arc::new(builder.expect("ring has those versions").with_root_certificates(roots).with_no_client_auth()).into()
 });
-
-#[allow(deprecated, reason = "the other provider is a second, far larger C library")]
-fn provider() -> Arc<rustls::crypto::CryptoProvider> {
-    rustls::crypto::ring::default_provider().into()
-}
 
 pub async fn connect(host: &str, stream: TcpStream) -> io::Result<tokio_rustls::client::TlsStream<TcpStream>> {
     CONNECTOR.connect(ServerName::try_from(host.to_owned()).map_err(io::Error::other)?, stream).await
@@ -61,7 +57,7 @@ impl Authority {
             params.use_authority_key_identifier_extension = true;
             params.distinguished_name.push(DnType::CommonName, "leasefs proxy");
             let chain = vec![params.signed_by(&key, &self.0)?.into()];
-            let mut config = ServerConfig::builder_with_provider(provider())
+            let mut config = ServerConfig::builder_with_provider(cryptography().into())
                 .with_safe_default_protocol_versions()?
                 .with_no_client_auth()
                 .with_single_cert(chain, PrivatePkcs8KeyDer::from(key.serialize_der()).into())?;

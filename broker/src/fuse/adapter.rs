@@ -14,6 +14,7 @@ use fuser::{
     ReplyCreate, ReplyData, ReplyDirectory, ReplyDirectoryPlus, ReplyEmpty, ReplyEntry, ReplyIoctl, ReplyLseek,
     ReplyOpen, ReplyStatfs, ReplyWrite, Request, SecurityContext, SetAttr, TimeOrNow, Whence, WriteFlags,
 };
+use leasefs_proto::relay::MAX_TRANSFER_BYTES;
 use leasefs_schema::Name;
 
 use super::dispatch::{Dispatcher, Reply};
@@ -113,11 +114,18 @@ pub struct Adapter {
     /// Without `OPEN` requests a cached read costs none. That needs no decision to hang on an open.
     skips_open: bool,
     skips_opendir: bool,
+    max_transfer: u32,
 }
 
 impl Adapter {
-    pub fn new(dispatcher: Arc<Dispatcher>, (uid, gid): (u32, u32)) -> Self {
-        Self { dispatcher, shown: Shown { uid, gid }, skips_open: false, skips_opendir: false }
+    pub fn new(dispatcher: Arc<Dispatcher>, (uid, gid): (u32, u32), is_relayed: bool) -> Self {
+        Self {
+            dispatcher,
+            shown: Shown { uid, gid },
+            max_transfer: if is_relayed { MAX_TRANSFER_BYTES } else { MAX_WRITE_BYTES },
+            skips_open: false,
+            skips_opendir: false,
+        }
     }
 
     fn make<R: Reply>(
@@ -154,7 +162,9 @@ impl Filesystem for Adapter {
             | InitFlags::FUSE_NO_OPENDIR_SUPPORT;
         let offered = config.capabilities() & wanted;
         config.add_capabilities(offered).map_err(|_| io::ErrorKind::Unsupported)?;
-        config.set_max_write(MAX_WRITE_BYTES).map_err(|_| io::ErrorKind::Unsupported)?;
+        config.set_max_write(self.max_transfer).map_err(|_| io::ErrorKind::Unsupported)?;
+        // It is refused where the kernel asks for less already.
+        config.set_max_readahead(self.max_transfer).ok();
         let is_uniform = self.dispatcher.quietly(|workspace| workspace.source.policy().is_uniformly_writable());
         self.skips_open = offered.contains(InitFlags::FUSE_NO_OPEN_SUPPORT) && is_uniform == Some(true);
         self.skips_opendir = offered.contains(InitFlags::FUSE_NO_OPENDIR_SUPPORT);

@@ -6,9 +6,11 @@
 use std::io;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
+use std::sync::mpsc::Receiver;
 use std::time::{Duration, Instant};
 
 use fuser::{INodeNo, Notifier, SessionACL};
+use leasefs_proto::relay::{CATCH_UP, PATIENCE};
 use leasefs_proto::v1::attach_event::Event;
 use leasefs_proto::v1::{Resumed, Unmounted};
 use leasefs_schema::Name;
@@ -44,6 +46,7 @@ struct Keeper<'a> {
     session: &'a Session,
     workspace: &'a Mutex<Workspace>,
     notifier: Notifier,
+    relay: Option<(OwnedFd, Receiver<()>)>,
     next_poll: Option<Instant>,
     second_looks: Vec<(Instant, Vec<(Ino, Name)>)>,
 }
@@ -51,10 +54,16 @@ struct Keeper<'a> {
 /// The other end of a mount.
 pub struct Peer {
     pub device: OwnedFd,
-    /// The `/proc` in which the callers have the numbers that requests carry.
-    pub processes: Option<OwnedFd>,
     /// The user and group that files are shown to belong to.
     pub owner: (u32, u32),
+    pub transport: Transport,
+}
+
+pub enum Transport {
+    /// With the `/proc` in which the callers have the numbers that requests carry.
+    Direct { processes: Option<OwnedFd> },
+    /// The device is a socket. A confirmation comes for each [`CATCH_UP`] that is written to it.
+    Relay { confirmations: Receiver<()> },
 }
 
 /// Returns when the mount has ended and the kernel holds nothing of it.
@@ -62,19 +71,28 @@ pub fn serve(
     asking: Asking,
     session: &Arc<Session>,
     workspace: &Arc<Mutex<Workspace>>,
-    Peer { device, processes, owner }: Peer,
+    Peer { device, owner, transport }: Peer,
 ) -> io::Result<()> {
     let mut waits = [PollFd::new(&device, PollFlags::IN)];
     if rustix::event::poll(&mut waits, Some(&Timespec { tv_sec: HANDSHAKE_SECONDS, tv_nsec: 0 }))? == 0 {
         return Err(io::ErrorKind::TimedOut.into());
     }
+    let (processes, relay) = match transport {
+        Transport::Direct { processes } => (processes, None),
+        Transport::Relay { confirmations } => (None, Some((device.try_clone()?, confirmations))),
+    };
     // Any request to a remote store may start threads and take long.
     let processes = processes.filter(|_| workspace.lock().source.store().folder().is_some());
     let crew = Crew::new(device.try_clone()?, processes)?;
     let mut config = fuser::Config::default();
     config.n_threads = Some(crew.threads());
     let dispatcher = Arc::new(Dispatcher::new(session.clone(), workspace.clone(), asking, crew));
-    let connection = fuser::Session::from_fd(Adapter::new(dispatcher.clone(), owner), device, SessionACL::All, config)?;
+    let connection = fuser::Session::from_fd(
+        Adapter::new(dispatcher.clone(), owner, relay.is_some()),
+        device,
+        SessionACL::All,
+        config,
+    )?;
     let notifier = connection.notifier();
     dispatcher.set_notifier(connection.notifier());
     // Only the request threads may keep the device open once the session has closed.
@@ -88,8 +106,15 @@ pub fn serve(
         Err(error) => ended.end(&format!("the mount failed: {error}\nWhat the task wrote is kept.")),
     })?;
 
-    let mut keeper =
-        Keeper { standing: Standing::Active, session, workspace, notifier, next_poll: None, second_looks: Vec::new() };
+    let mut keeper = Keeper {
+        standing: Standing::Active,
+        session,
+        workspace,
+        notifier,
+        relay,
+        next_poll: None,
+        second_looks: Vec::new(),
+    };
     let outcome = keeper.run();
     session.begin_ending();
     keeper.empty_caches();
@@ -189,9 +214,19 @@ impl Keeper<'_> {
         let mut workspace = self.workspace.lock();
         let (outcome, stale) = (change(&mut workspace), workspace.take_stale());
         drop(workspace);
-        // These fail only once the mount is gone, and the request thread reports that.
-        stale.iter().try_for_each(|stale| self.invalidate(stale)).ok();
+        self.tell_kernel(stale);
         outcome
+    }
+
+    /// Returns when the kernel has dropped it all.
+    fn tell_kernel(&self, stale: Vec<Stale>) {
+        // These fail only once the mount is gone, and the request thread reports that.
+        let sent = stale.iter().try_for_each(|stale| self.invalidate(stale));
+        if let Some((device, confirmations)) = self.relay.as_ref().filter(|_| sent.is_ok() && !stale.is_empty())
+            && (rustix::io::write(device, &CATCH_UP).is_err() || confirmations.recv_timeout(*PATIENCE.end()).is_err())
+        {
+            self.session.end("the mount's kernel does not answer\nWhat the task wrote is kept.");
+        }
     }
 
     fn invalidate(&self, stale: &Stale) -> io::Result<()> {
@@ -207,7 +242,7 @@ impl Keeper<'_> {
 
     fn drop_cached(&self, select: impl FnOnce(&Workspace) -> Vec<Ino>) {
         let nodes = select(&self.workspace.lock());
-        nodes.into_iter().try_for_each(|ino| self.invalidate(&Stale::Node(ino))).ok();
+        self.tell_kernel(nodes.into_iter().map(Stale::Node).collect());
     }
 
     /// Ending a connection would leave its cached pages readable, so access is refused first and

@@ -12,5 +12,5 @@ mod shadow;
 mod spin;
 
 pub use dispatch::Asking;
-pub use keeper::{Peer, serve};
+pub use keeper::{Peer, Transport, serve};
 pub use session::Session;

@@ -78,7 +78,7 @@ impl Session {
         self.ending.load(Ordering::SeqCst) || self.lease.is_over()
     }
 
-    pub(super) fn is_closed(&self) -> bool {
+    pub fn is_closed(&self) -> bool {
         self.closed.load(Ordering::SeqCst)
     }
 

@@ -1,6 +1,5 @@
 //! Commits: has a task's changes judged, and sees them into their stores.
 
-use std::collections::BTreeSet;
 use std::io::Write;
 use std::path::Path;
 use std::sync::Arc;
@@ -19,6 +18,7 @@ use super::{Binary, Check, Selection, approval, branch, intent, receipt, task_gi
 use crate::audit::{Entry, Kind};
 use crate::database::{Database, Receipt};
 use crate::error::{Doing, Error, Result};
+use crate::fleet::{self, Fleet};
 use crate::snapshots;
 use crate::store::StepError;
 use crate::store::remote::Stopped;
@@ -34,8 +34,9 @@ pub struct Gate {
     pub shown: Shown,
     check: Check,
     /// The stores that a commit is writing to.
-    busy_stores: Mutex<BTreeSet<String>>,
+    busy_stores: Mutex<Vec<String>>,
     store_freed: Condvar,
+    fleet: Option<Arc<Fleet>>,
 }
 
 pub struct Gathered {
@@ -44,10 +45,15 @@ pub struct Gathered {
 }
 
 /// Keeps other commits out of some stores.
-pub(super) struct Turn<'a>(&'a Gate, Vec<String>);
+pub(super) struct Turn<'a> {
+    gate: &'a Gate,
+    stores: Vec<String>,
+    /// Keeps those of other hosts out too.
+    in_fleet: Option<fleet::Turn<'a>>,
+}
 
 impl Gate {
-    pub fn new(key: SigningKey, database: Arc<Database>, check: Check) -> Self {
+    pub fn new(key: SigningKey, database: Arc<Database>, check: Check, fleet: Option<Arc<Fleet>>) -> Self {
         Self {
             key,
             database,
@@ -55,6 +61,7 @@ impl Gate {
             shown: Shown::default(),
             busy_stores: Mutex::default(),
             store_freed: Condvar::new(),
+            fleet,
         }
     }
 
@@ -71,7 +78,7 @@ impl Gate {
         if !intent::is_pending(&work.task.folder) && !upload::is_pending(&work.task.folder) {
             return Ok(());
         }
-        let _turn = self.take_turn(&work.authored_mounts());
+        let turn = self.take_turn_here(&work.authored_mounts());
         if let Some(receipt) = intent::recover(work, &self.database)? {
             upload::close(work)?;
             record_landing(work, &receipt);
@@ -82,6 +89,7 @@ impl Gate {
             settle(&mut workspaces, &changes, false)?;
             intent::close(work)?;
         }
+        drop(turn);
         if let Some(intent) = upload::Intent::load(work)? {
             // A server that is down must not keep the task from being used.
             if let Err(error) = self.finish_upload(work, &intent) {
@@ -100,12 +108,13 @@ impl Gate {
 
     fn finish_upload(&self, work: &mut Work, intent: &upload::Intent) -> Result<()> {
         let reviewed = Reviewed::of(work)?;
+        let turn = self.take_turn(&reviewed.mounts)?;
         let mut workspaces = reviewed.lock();
         let mut changes = reviewed.freeze(&mut workspaces, &intent.selection(work))?;
         if !intent.keep_own(&mut changes) {
             return Err(Error::Precondition("others have changed its paths since".into()));
         }
-        match self.land(work, &mut workspaces, &mut changes, intent.receipt.clone(), false)? {
+        match self.land(work, &turn, &mut workspaces, &mut changes, intent.receipt.clone(), false)? {
             Outcome::Conflict(reason) => Err(Error::Precondition(reason)),
             _ => {
                 record_landing(work, &intent.receipt);
@@ -118,11 +127,20 @@ impl Gate {
     fn land(
         &self,
         work: &Work,
+        turn: &Turn,
         workspaces: &mut [MutexGuard<Workspace>],
         changes: &mut ChangeSet,
         receipt: Receipt,
         is_everything: bool,
     ) -> Result<Outcome> {
+        let fence = || turn.in_fleet.as_ref().map(fleet::Turn::time_left).transpose();
+        fence().doing(|| "commit, so nothing was changed".into())?;
+        if let Some(number) = turn.in_fleet.as_ref().map(|turn| turn.number).filter(|&number| number > 0) {
+            work.record(Entry {
+                count: Some(number as u64),
+                ..Entry::new(Kind::Commit, "fence").with_detail(&receipt.digest)
+            })?;
+        }
         changes.start_progress(&work.task.progress);
         undo_record::save(work, &self.database, &receipt, changes)?;
         if upload::is_needed(changes) {
@@ -132,7 +150,7 @@ impl Gate {
                 .doing(|| "sync the task".into())?;
             upload::open(work, changes, &receipt)?;
         }
-        let outcome = match upload::publish(work, changes, &receipt) {
+        let outcome = match upload::publish(work, changes, &receipt, &fence) {
             Ok(()) => intent::carry_out(work, &self.database, &changes.mounts, &receipt)
                 .map(|landed| landed.map_err(Stopped::from)),
             stopped => Ok(stopped),
@@ -239,7 +257,7 @@ impl Gate {
         evidence: Evidence,
     ) -> Result<(Outcome, ChangeSet)> {
         let reviewed = Reviewed::of(work)?;
-        let _turn = self.take_turn(&reviewed.mounts);
+        let turn = self.take_turn(&reviewed.mounts)?;
         if selection.branch {
             let (mut changes, proposal) = branch::propose(work, &reviewed.workspaces[0], selection)?;
             let outcome = match (judge(work, &self.key, &self.database, &changes, options, evidence)?, proposal) {
@@ -264,7 +282,9 @@ impl Gate {
                 settle(&mut workspaces, &changes, false).map(|()| Outcome::NothingToCommit)?
             }
             Err(outcome) => outcome,
-            Ok(receipt) => self.land(work, &mut workspaces, &mut changes, receipt, selection.paths.is_empty())?,
+            Ok(receipt) => {
+                self.land(work, &turn, &mut workspaces, &mut changes, receipt, selection.paths.is_empty())?
+            }
         };
         drop(workspaces);
         // The commit stands even if a running mount is slow to catch up with it.
@@ -273,21 +293,26 @@ impl Gate {
         Ok((outcome, changes))
     }
 
-    pub(super) fn take_turn(&self, mounts: &[Mount]) -> Turn<'_> {
-        let wanted: Vec<String> = mounts.iter().map(|mount| mount.store.clone()).collect();
-        let overlap = |a: &String, b: &String| Path::new(a).starts_with(b) || Path::new(b).starts_with(a);
+    fn take_turn_here(&self, mounts: &[Mount]) -> Turn<'_> {
+        let stores: Vec<String> = mounts.iter().map(|mount| mount.store.clone()).collect();
         let mut busy = self.busy_stores.lock();
-        self.store_freed
-            .wait_while(&mut busy, |busy| busy.iter().any(|store| wanted.iter().any(|wanted| overlap(store, wanted))));
-        busy.extend(wanted.iter().cloned());
-        Turn(self, wanted)
+        self.store_freed.wait_while(&mut busy, |busy| fleet::overlap(busy, &stores));
+        busy.extend(stores.iter().cloned());
+        Turn { gate: self, stores, in_fleet: None }
+    }
+
+    pub(super) fn take_turn(&self, mounts: &[Mount]) -> Result<Turn<'_>> {
+        let mut turn = self.take_turn_here(mounts);
+        turn.in_fleet = self.fleet.as_ref().map(|fleet| fleet.take_turn(&turn.stores)).transpose()?;
+        Ok(turn)
     }
 }
 
 impl Drop for Turn<'_> {
     fn drop(&mut self) {
-        self.0.busy_stores.lock().retain(|store| !self.1.contains(store));
-        self.0.store_freed.notify_all();
+        self.in_fleet = None;
+        self.gate.busy_stores.lock().retain(|store| !self.stores.contains(store));
+        self.gate.store_freed.notify_all();
     }
 }
 

@@ -45,7 +45,7 @@ impl Gate {
         })?;
 
         let reviewed = Reviewed::of(work)?;
-        let _turn = self.take_turn(&reviewed.mounts);
+        let _turn = self.take_turn(&reviewed.mounts)?;
         let (mut workspaces, mut set) = (reviewed.lock(), ChangeSet::default());
         for (index, (mount, workspace)) in reviewed.mounts.iter().zip(&mut workspaces).enumerate() {
             let label = if index == 0 { String::new() } else { mount.name.clone() };

@@ -20,7 +20,7 @@ use crate::disk::{self, if_present};
 use crate::error::{Doing, Error, FsResult, Result};
 use crate::overlay::{Base, Hash};
 use crate::store;
-use crate::store::remote::{Item, Stopped, Upload};
+use crate::store::remote::{Fence, Item, Stopped, Upload};
 use crate::task::Work;
 use crate::workspace::Workspace;
 
@@ -110,12 +110,12 @@ impl Intent {
 }
 
 /// Each store that has taken its changes is left at the view that shows them.
-pub fn publish(work: &Work, changes: &mut ChangeSet, receipt: &Receipt) -> Result<(), Stopped> {
+pub fn publish(work: &Work, changes: &mut ChangeSet, receipt: &Receipt, fence: Fence) -> Result<(), Stopped> {
     let message = message(work, receipt);
     for mount in changes.mounts.iter_mut().filter(|mount| !mount.changes.is_empty()) {
         let Some(remote) = mount.store.remote() else { continue };
         let uploads: Vec<_> = mount.changes.iter().map(|change| upload(mount, change)).collect();
-        let published = remote.publish(&uploads, &message, &work.task.progress);
+        let published = remote.publish(&uploads, &message, &work.task.progress, fence);
         drop(uploads);
         let landed: Option<HashSet<_>> = published.as_ref().err().map(|stopped| stopped.landed.iter().collect());
         for change in &mut mount.changes {

@@ -21,6 +21,7 @@ use self::rules::{Paths, Response, Rule, Trigger};
 use crate::audit::Audit;
 use crate::database::{Database, Origin};
 use crate::error::Result;
+use crate::fleet::Fleet;
 
 /// What to do to the tasks with these ids.
 pub type Order = (Response, Vec<String>);
@@ -37,6 +38,7 @@ pub struct Monitor {
     database: Arc<Database>,
     audit: Arc<Audit>,
     orders: Sender<Order>,
+    fleet: Option<Arc<Fleet>>,
 }
 
 impl Monitor {
@@ -45,6 +47,7 @@ impl Monitor {
         configured: BTreeMap<TaskName, Paths>,
         database: Arc<Database>,
         audit: Arc<Audit>,
+        fleet: Option<Arc<Fleet>>,
     ) -> Result<(Arc<Self>, Receiver<Order>)> {
         let mut committed: BTreeMap<_, Labels> = BTreeMap::new();
         for (path, label, origin) in database.labels()? {
@@ -59,6 +62,7 @@ impl Monitor {
             database,
             audit,
             orders,
+            fleet,
         };
         Ok((monitor.into(), received))
     }
@@ -88,7 +92,26 @@ impl Monitor {
         labels
     }
 
-    fn add_label(&self, paths: &[PathBuf], label: &str, from: &Origin) -> Result<()> {
+    /// The fleet, if other hosts have this path too.
+    fn fleet_for(&self, path: &Path) -> Option<&Fleet> {
+        self.fleet.as_deref().filter(|_| Fleet::shares(path))
+    }
+
+    fn touches(&self, path: &Path, other_than: &str, since_ms: u64) -> Result<Vec<Origin>> {
+        match self.fleet_for(path) {
+            Some(fleet) => fleet.touches(path, other_than, since_ms),
+            None => self.database.touches(path, other_than, since_ms),
+        }
+    }
+
+    fn add_touches(&self, paths: &[PathBuf], workflow: &str, by: &Origin) -> Result<()> {
+        let (shared, own): (Vec<_>, Vec<_>) = paths.iter().cloned().partition(|path| self.fleet_for(path).is_some());
+        self.fleet.iter().try_for_each(|fleet| fleet.add_touches(&shared, workflow, by))?;
+        self.database.add_touches(&own, workflow, by)
+    }
+
+    /// On this host.
+    pub fn add_label(&self, paths: &[PathBuf], label: &str, from: &Origin) -> Result<()> {
         let mut committed = self.committed.write();
         self.database.add_labels(paths, label, from)?;
         paths

@@ -172,7 +172,12 @@ impl Subject {
         if labels.is_empty() {
             return Ok(None);
         }
-        let _touching = self.monitor.touching.lock();
+        let is_contested =
+            labels.keys().any(|label| self.is_kept_to_a_workflow(label)) && !self.state.lock().touched.contains(path);
+        // The first such read is the one file operation that waits for etcd.
+        let fleet = self.monitor.fleet_for(path).filter(|_| is_contested);
+        let _turn = fleet.map(|fleet| fleet.take_turn(&[format!("touching/{}", path.display())])).transpose()?;
+        let _touching = (fleet.is_none()).then(|| self.monitor.touching.lock());
         let (workflow, has_network, is_first) = {
             let state = self.state.lock();
             (state.workflow.clone(), state.has_network, !state.touched.contains(path))
@@ -185,9 +190,7 @@ impl Subject {
             for (index, rule) in self.rules_on(label) {
                 let since_ms = rule.within.map_or(0, |within| now_ms().saturating_sub(within.0.as_millis() as u64));
                 let others = match rule.when {
-                    Trigger::ReadByTwoWorkflows if is_first => {
-                        self.monitor.database.touches(path, &workflow, since_ms)?
-                    }
+                    Trigger::ReadByTwoWorkflows if is_first => self.monitor.touches(path, &workflow, since_ms)?,
                     _ => Vec::new(),
                 };
                 let is_networked = rule.when == Trigger::ReadWithNetwork && has_network && !self.has(NO_NETWORK);
@@ -205,7 +208,7 @@ impl Subject {
         for (label, from) in labels.iter().filter(|_| is_first) {
             self.record(Entry::new(Kind::Label, "take").at(path, None).with_detail(described(label, from)))?;
             if self.is_kept_to_a_workflow(label) {
-                self.monitor.database.add_touches(&[path.into()], &workflow, &self.task)?;
+                self.monitor.add_touches(&[path.into()], &workflow, &self.task)?;
             }
         }
         for mark in labels.keys().map(|label| format!("{LABEL}{label}")).filter(|mark| !self.has(mark)) {
@@ -224,12 +227,13 @@ impl Subject {
         let (mut paths, workflow): (Vec<_>, _) = (paths.collect(), self.state.lock().workflow.clone());
         for label in self.labels() {
             self.monitor.add_label(&paths, &label, &self.task)?;
+            self.monitor.fleet.iter().try_for_each(|fleet| fleet.share_label(&paths, &label, &self.task))?;
             paths
                 .iter()
                 .try_for_each(|path| self.record(Entry::new(Kind::Label, "give").at(path, None).with_detail(&label)))?;
         }
         paths.retain(|path| self.monitor.labels_of(path).keys().any(|label| self.is_kept_to_a_workflow(label)));
-        self.monitor.database.add_touches(&paths, &workflow, &self.task)
+        self.monitor.add_touches(&paths, &workflow, &self.task)
     }
 
     /// For the triggers that are not reads. Returns the rule that refuses it.

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use leasefs_schema::{Name, RelPath};
 
-use super::remote::{Remote, Stopped, Upload};
+use super::remote::{Fence, Remote, Stopped, Upload};
 use super::{Entry, Opened, SharedStore, StepError, Store};
 use crate::progress::Progress;
 use crate::time::Time;
@@ -56,7 +56,7 @@ impl Remote for Ephemeral {
         Some(REFUSAL.into())
     }
 
-    fn publish(&self, _: &[Upload], _: &str, _: &Progress) -> Result<SharedStore, Stopped> {
+    fn publish(&self, _: &[Upload], _: &str, _: &Progress, _: Fence) -> Result<SharedStore, Stopped> {
         Err(StepError::Failed(RelPath::root(), io::Error::other(REFUSAL)).into())
     }
 }

@@ -16,6 +16,10 @@ use crate::progress::Progress;
 
 const LOOK_INTERVAL: Duration = Duration::from_millis(10);
 
+/// Ask it before each write. It fails once the commit has lost its turn, and else tells for how long
+/// that is certain to last, unless that is for good.
+pub type Fence<'a> = &'a dyn Fn() -> io::Result<Option<Duration>>;
+
 pub trait Remote {
     /// A view of what a commit would go on top of now.
     fn latest(&self) -> io::Result<SharedStore>;
@@ -54,7 +58,13 @@ pub trait Remote {
     fn read_ahead(&self, _: Vec<RelPath>, _: Wanted) {}
 
     /// Applies sorted changes to this view's store. What is there already counts as applied.
-    fn publish(&self, uploads: &[Upload], message: &str, progress: &Progress) -> Result<SharedStore, Stopped>;
+    fn publish(
+        &self,
+        uploads: &[Upload],
+        message: &str,
+        progress: &Progress,
+        fence: Fence,
+    ) -> Result<SharedStore, Stopped>;
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]

@@ -12,6 +12,7 @@ use crate::args::{NetworkArgs, Rights, Target};
 use crate::client::Client;
 use crate::failure::{Failure, Result};
 use crate::output::style::{count, note, print};
+use crate::output::tasks::one_line;
 
 fn by(target: Target) -> Option<v1::Target> {
     let by = target
@@ -30,7 +31,10 @@ fn summed_up(done: &str, tasks: &[Task], broker: &str) -> Result<String> {
             "nothing was {done}: no task of the broker at {broker} matches\nEach user has a broker. For another's, set LEASEFS_HOME to its state folder."
         )));
     }
-    let names: Vec<_> = tasks.iter().map(|task| task.name.as_str()).collect();
+    let named = |task: &Task| {
+        if task.host.is_empty() { task.name.clone() } else { format!("{} on {}", task.name, one_line(&task.host)) }
+    };
+    let names: Vec<_> = tasks.iter().map(named).collect();
     Ok(format!("{} {done} by the broker at {broker}: {}", count(tasks.len(), "task"), names.join(", ")))
 }
 

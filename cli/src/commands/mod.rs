@@ -63,6 +63,7 @@ pub fn dispatch(command: Command) -> Result<u8> {
         Command::Store(StoreCommand::Add(args)) => stores::add(&state()?, args),
         Command::Store(StoreCommand::Ls { json }) => stores::list(&mut client()?, json),
         Command::Store(StoreCommand::Test { name }) => stores::test(&mut client()?, name),
+        Command::Mount(args) if args.broker.is_some() => Ok(args.run("".as_ref())?),
         Command::Mount(args) => connect_or_start(&state()?).and_then(|_| Ok(args.run(&state()?.attach_socket())?)),
         Command::Allow { rights, write } => {
             access::change(&mut client()?, rights, if write { Amendment::Write } else { Amendment::Read })

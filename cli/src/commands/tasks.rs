@@ -1,7 +1,7 @@
 //! `grant`, `ls`, `show` and `discard`.
 
 use leasefs_proto::v1::get_task_request::By;
-use leasefs_proto::v1::{DiscardRequest, GrantRequest, GrantResponse};
+use leasefs_proto::v1::{DiscardRequest, GrantRequest, GrantResponse, ListTasksRequest, ListTasksResponse};
 use leasefs_schema::TaskName;
 use leasefs_schema::text::escape_text;
 
@@ -68,7 +68,12 @@ pub fn print_token(client: &mut Client, name: &TaskName, source: &GrantSource) -
 }
 
 pub fn list(client: &mut Client, as_json: bool) -> Result<()> {
-    let all = client.tasks()?;
+    let request = ListTasksRequest { fleet: true, ..Default::default() };
+    let ListTasksResponse { tasks: all, incomplete, .. } =
+        client.call(async |broker| broker.list_tasks(request).await)?;
+    if !incomplete.is_empty() {
+        note(&format!("leasefs: only this host's tasks are shown; {}\n", escape_text(incomplete.as_bytes())));
+    }
     match (as_json, all.is_empty()) {
         (true, _) => json::print(&all.iter().map(json::task).collect())?,
         (false, true) => note("No tasks. Start one with `leasefs run --name NAME -- COMMAND`.\n"),

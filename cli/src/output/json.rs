@@ -49,6 +49,7 @@ pub fn task(task: &Task) -> Value {
         "labels": task.labels,
         "restrictions": task.restrictions,
         "name": task.name,
+        "host": text_or_null(&task.host),
         "state": tasks::state(task),
         "mounted": task.mounted,
         "agent": text_or_null(&task.agent),

@@ -13,6 +13,7 @@ pub fn state(task: &Task) -> &'static str {
     match task.state() {
         TaskState::Active => "active",
         TaskState::Expired => "expired",
+        TaskState::CutOff => "cut off",
         TaskState::Lapsed => "lapsed",
         TaskState::Frozen => "frozen",
         TaskState::Revoked => "revoked",
@@ -51,7 +52,7 @@ pub fn table(tasks: &[Task]) -> String {
             activity(task).into(),
             relative(task.created_ms),
             relative(task.expires_ms),
-            one_line(workspace),
+            one_line(&if task.host.is_empty() { workspace.into() } else { format!("{}:{workspace}", task.host) }),
             one_line(&task.intent),
         ]
     };

@@ -11,15 +11,15 @@ use leasefs_fuse_client::MountArgs;
 #[command(name = "leasefs-mount", version)]
 struct Args {
     /// The broker's attach socket
-    #[arg(long, value_name = "PATH")]
-    socket: PathBuf,
+    #[arg(long, value_name = "PATH", required_unless_present = "broker", conflicts_with = "broker")]
+    socket: Option<PathBuf>,
     #[command(flatten)]
     mount: MountArgs,
 }
 
 fn main() -> ExitCode {
     let args = Args::parse();
-    match args.mount.run(&args.socket) {
+    match args.mount.run(&args.socket.unwrap_or_default()) {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
             eprintln!("leasefs-mount: {error}");

@@ -9,7 +9,7 @@ use leasefs_schema::text::quote_path_ascii;
 use super::Tree;
 use crate::disk;
 use crate::progress::Progress;
-use crate::store::remote::{Item, Stopped, Upload};
+use crate::store::remote::{Fence, Item, Stopped, Upload};
 use crate::store::{Entry, Kind, StepError, Store};
 
 /// How often to go on top of a branch that others keep moving.
@@ -26,7 +26,13 @@ fn written<'a>(upload: &'a Upload) -> Option<&'a Item<'a>> {
 
 impl Tree {
     /// Returns the branch as it is afterwards.
-    pub(super) fn push(&self, uploads: &[Upload], message: &str, progress: &Progress) -> Result<Self, Stopped> {
+    pub(super) fn push(
+        &self,
+        uploads: &[Upload],
+        message: &str,
+        progress: &Progress,
+        fence: Fence,
+    ) -> Result<Self, Stopped> {
         let mirror = &self.origin.mirror;
         let branch = self.origin.branch.as_ref().ok_or_else(|| failed(io::ErrorKind::PermissionDenied.into()))?;
         let mut moved = None;
@@ -34,6 +40,7 @@ impl Tree {
             let base: &Self = moved.as_ref().unwrap_or(self);
             let commit = base.commit_onto(uploads, message, tries_left == MAX_TRIES - 1, progress).map_err(failed)?;
             let made = Self::at(&self.origin, Some(commit.clone()), true).map_err(failed)?;
+            fence().map_err(failed)?;
             let Err(refusal) = mirror.push(&commit, branch, base.commit.as_deref().filter(|_| base.is_branch_tip))
             else {
                 return Ok(made);

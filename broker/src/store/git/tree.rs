@@ -18,7 +18,7 @@ use crate::disk::{self, if_present};
 use crate::progress::Progress;
 use crate::store::cache::Cache;
 use crate::store::opened::Pinned;
-use crate::store::remote::{Remote, Stopped, Upload, wait};
+use crate::store::remote::{Fence, Remote, Stopped, Upload, wait};
 use crate::store::{Entry, Kind, Opened, SharedStore, Store, Version};
 use crate::time::Time;
 
@@ -278,7 +278,13 @@ impl Remote for Tree {
         self.skipped.lock().iter().cloned().collect()
     }
 
-    fn publish(&self, uploads: &[Upload], message: &str, progress: &Progress) -> Result<SharedStore, Stopped> {
-        Ok(Arc::new(self.push(uploads, message, progress)?))
+    fn publish(
+        &self,
+        uploads: &[Upload],
+        message: &str,
+        progress: &Progress,
+        fence: Fence,
+    ) -> Result<SharedStore, Stopped> {
+        Ok(Arc::new(self.push(uploads, message, progress, fence)?))
     }
 }

@@ -8,6 +8,7 @@ use hashlink::LruCache;
 use http::Method;
 use object_store::aws::{AmazonS3, AmazonS3Builder, AmazonS3ConfigKey, AwsAuthorizer};
 use object_store::client::{HttpClient, HttpConnector};
+use object_store::signer::{SignedUrlOptions, Signer};
 use object_store::{ClientOptions, RetryConfig};
 use parking_lot::Mutex;
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
@@ -16,6 +17,7 @@ use tokio::sync::{OnceCell, Semaphore};
 use super::credentials::{Found, from_profile, variable};
 use super::object::Object;
 use super::transport::Connector;
+use crate::store::remote::Fence;
 use crate::store::settings::{Settings, is_loopback, server_url};
 
 const MAX_TRIES: u32 = 5;
@@ -188,7 +190,44 @@ impl Client {
         let query: Vec<_> =
             query.iter().map(|(name, value)| format!("{name}={}", utf8_percent_encode(value, IN_QUERY))).collect();
         let url = format!("{}/{}?{}", self.url, utf8_percent_encode(key, IN_PATH), query.join("&"));
-        let mut request = http::Request::builder().method(&method).uri(url.trim_end_matches('?'));
+        self.execute(method, url.trim_end_matches('?'), header, body, self.is_signed).await
+    }
+
+    /// For a write whose condition not every server heeds. Its signature ends with the commit's turn,
+    /// so the server refuses it if it was held up for longer.
+    pub async fn send_fenced(
+        &self,
+        fence: Fence<'_>,
+        method: Method,
+        key: &object_store::path::Path,
+        query: &[(&str, &str)],
+        condition: (&'static str, &str),
+        body: String,
+    ) -> Result<String, Fault> {
+        let Some(left) = fence()?.filter(|_| self.is_signed) else {
+            return self.send(method, key.as_ref(), query, Some(condition), body).await;
+        };
+        let (options, lifetime) =
+            (SignedUrlOptions::default().with_query(query.iter().copied()), Duration::from_secs(left.as_secs()));
+        if lifetime.is_zero() {
+            return Err(Fault::Passing("the broker is losing touch with its fleet".into()));
+        }
+        let url = self.s3.signed_url_opts(method.clone(), key, lifetime, &options).await?;
+        if fence()?.is_some_and(|left| left < lifetime) {
+            return Err(Fault::Passing("the broker was held up while it signed".into()));
+        }
+        self.execute(method, url.as_str(), Some(condition), body, false).await
+    }
+
+    async fn execute(
+        &self,
+        method: Method,
+        url: &str,
+        header: Option<(&'static str, &str)>,
+        body: String,
+        sign: bool,
+    ) -> Result<String, Fault> {
+        let mut request = http::Request::builder().method(&method).uri(url);
         if let Some((name, value)) = header {
             request = request.header(name, value);
         }
@@ -196,7 +235,7 @@ impl Client {
             request = request.header("content-length", body.len());
         }
         let mut request = request.body(body.into()).map_err(|error| Fault::Lasting(error.to_string()))?;
-        if self.is_signed {
+        if sign {
             let credential = self.s3.credentials().get_credential().await?;
             AwsAuthorizer::new(&credential, "s3", &self.region).try_authorize(&mut request, None)?;
         }

@@ -19,7 +19,7 @@ use super::client::Fault;
 use super::object::{Details, EXECUTABLE, HASH, Object};
 use super::view::Bucket;
 use crate::progress::Progress;
-use crate::store::remote::{Item, Stopped, Upload};
+use crate::store::remote::{Fence, Item, Stopped, Upload};
 use crate::store::{Kind, StepError};
 
 const PARALLEL_WRITES: usize = 64;
@@ -36,6 +36,7 @@ struct Publisher<'a> {
     bucket: &'a Bucket,
     progress: &'a Progress,
     memory: Semaphore,
+    fence: Fence<'a>,
 }
 
 impl Bucket {
@@ -77,9 +78,14 @@ impl Bucket {
         self.client.enforces_conditions.get_or_try_init(probe).await.map(drop)
     }
 
-    pub(super) async fn apply(&self, uploads: &[Upload<'_>], progress: &Progress) -> Result<(), Stopped> {
+    pub(super) async fn apply(
+        &self,
+        uploads: &[Upload<'_>],
+        progress: &Progress,
+        fence: Fence<'_>,
+    ) -> Result<(), Stopped> {
         self.check_conditions().await.map_err(|error| StepError::Failed(RelPath::root(), error))?;
-        let publisher = Publisher { bucket: self, progress, memory: Semaphore::new(BUFFERED_MIB as usize) };
+        let publisher = Publisher { bucket: self, progress, fence, memory: Semaphore::new(BUFFERED_MIB as usize) };
         let is_file = |kind: Option<Kind>| kind == Some(Kind::File);
         let kinds = |upload: &Upload| (upload.old.map(|old| old.kind), upload.new.as_ref().map(|new| new.kind));
         let files: HashSet<_> =
@@ -133,12 +139,22 @@ impl Publisher<'_> {
         object.map(Some).ok_or(Fault::Mismatch)
     }
 
+    /// Makes or removes the object that stands for an empty folder.
+    async fn mark(&self, method: Method, marker: &str) -> Result<(), Fault> {
+        let client = &self.bucket.client;
+        let send = async || {
+            (self.fence)()?;
+            client.send(method.clone(), marker, &[], None, String::new()).await
+        };
+        client.retry(0, &send).await.map(drop)
+    }
+
     async fn delete(&self, upload: &Upload<'_>) -> Result<(), Fault> {
         let (client, key) = (&self.bucket.client, self.key(upload)?);
         let Some(seen) = self.seen(upload).await? else {
             let marker = format!("{key}/");
             if self.bucket.is_marked(upload.path).await? {
-                client.retry(0, || client.send(Method::DELETE, &marker, &[], None, String::new())).await?;
+                self.mark(Method::DELETE, &marker).await?;
             }
             return Ok(());
         };
@@ -147,7 +163,7 @@ impl Publisher<'_> {
             None => Ok(()),
             Some(now) if now.stamp.etag != seen.stamp.etag => Err(Fault::Mismatch),
             Some(_) => client
-                .send(Method::DELETE, key.as_ref(), &[], Some(("if-match", &seen.stamp.etag)), String::new())
+                .send_fenced(self.fence, Method::DELETE, &key, &[], ("if-match", &seen.stamp.etag), String::new())
                 .await
                 .map(drop),
         };
@@ -158,7 +174,7 @@ impl Publisher<'_> {
         let (client, key) = (&self.bucket.client, self.key(upload)?);
         if new.kind == Kind::Folder {
             let marker = format!("{key}/");
-            return client.retry(0, || client.send(Method::PUT, &marker, &[], None, String::new())).await.map(drop);
+            return self.mark(Method::PUT, &marker).await;
         }
         let details = Details { is_executable: new.is_executable, hash: Some(new.hash.into()) };
         let mut attributes =
@@ -201,7 +217,14 @@ impl Publisher<'_> {
         let _room = self.memory.acquire_many((len >> 20).min(BUFFERED_MIB.into()) as u32).await;
         let whole = bytes::Bytes::from((new.read)(offset, len)?);
         let bytes: PutPayload = whole.chunks(FRAME_BYTES).map(|frame| whole.slice_ref(frame)).collect();
-        let sent = self.bucket.client.retry(len, || async { Ok(request(bytes.clone()).await?) }).await;
+        let sent = self
+            .bucket
+            .client
+            .retry(len, || async {
+                (self.fence)()?;
+                Ok(request(bytes.clone()).await?)
+            })
+            .await;
         sent.inspect(|_| self.progress.advance(0, len))
     }
 
@@ -242,7 +265,7 @@ impl Publisher<'_> {
             let condition = etag.as_deref().map_or(("if-none-match", "*"), |etag| ("if-match", etag));
             client
                 .retry(new.size / 1000, || {
-                    client.send(Method::POST, key.as_ref(), &query, Some(condition), body.clone())
+                    client.send_fenced(self.fence, Method::POST, key, &query, condition, body.clone())
                 })
                 .await
                 .map(drop)

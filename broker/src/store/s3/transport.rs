@@ -22,8 +22,7 @@ struct Watched(reqwest::Client, Duration);
 impl HttpConnector for Connector {
     fn connect(&self, options: &ClientOptions) -> object_store::Result<HttpClient> {
         // It fails only if one is installed already.
-        #[allow(deprecated, reason = "the other provider is a second, far larger C library")]
-        rustls::crypto::ring::default_provider().install_default().ok();
+        leasefs_proto::cryptography().install_default().ok();
         let build = || -> Result<_, Box<dyn std::error::Error + Send + Sync>> {
             let builder = reqwest::Client::builder()
                 .redirect(reqwest::redirect::Policy::none())

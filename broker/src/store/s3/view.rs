@@ -15,7 +15,7 @@ use super::client::Client;
 use super::object::{Object, Reader};
 use crate::progress::Progress;
 use crate::store::cache::Cache;
-use crate::store::remote::{RUNTIME, Remote, Stopped, Upload, Wanted, wait};
+use crate::store::remote::{Fence, RUNTIME, Remote, Stopped, Upload, Wanted, wait};
 use crate::store::{Entry, Kind, Opened, SharedStore, Store};
 use crate::time::Time;
 
@@ -287,8 +287,8 @@ impl Remote for Bucket {
         }
     }
 
-    fn publish(&self, uploads: &[Upload], _: &str, progress: &Progress) -> Result<SharedStore, Stopped> {
-        RUNTIME.block_on(self.apply(uploads, progress))?;
+    fn publish(&self, uploads: &[Upload], _: &str, progress: &Progress, fence: Fence) -> Result<SharedStore, Stopped> {
+        RUNTIME.block_on(self.apply(uploads, progress, fence))?;
         Ok(Self::view(self.client.clone(), self.cache.clone(), &self.url.to_string_lossy()))
     }
 }

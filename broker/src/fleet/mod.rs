@@ -1,0 +1,155 @@
+//! What the brokers of several hosts share, through etcd.
+//!
+//! Each broker keeps its own database, and no file operation asks etcd. What must hold everywhere
+//! goes out as an [`Order`], which every broker applies in turn. A broker is *in touch* while its
+//! etcd lease lasts and it has applied every order from before it last renewed that. Only then do its
+//! tasks have access. So once an order has been answered by all who hold a lease, it holds everywhere.
+//!
+//! | Key | Value | Lasts |
+//! |---|---|---|
+//! | `members/BROKER` | Its host, and the revision up to which it has applied the orders | |
+//! | `present/BROKER` | | as the lease |
+//! | `orders/ID`, `answers/ID/BROKER` | An order, and what it did on a host | until all have applied it |
+//! | `turns/ID` | The stores that a commit wants. Its revision is the fencing number | as the lease |
+//! | `tasks/NAME` | Its broker, and its description | |
+//! | `keys/ID`, `labels/PATH`, `touches/PATH` | What a broker that joins has to know | |
+//! | `checkpoints/BROKER` | The latest checkpoint of its audit record | |
+//!
+//! These are a stored format. Values are JSON, but for tasks and answers, which are protobuf.
+
+mod etcd;
+mod facts;
+mod orders;
+mod roster;
+mod settings;
+mod turns;
+
+use std::path::Path;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicI64, Ordering};
+use std::time::Duration;
+
+use leasefs_proto::etcd::Pair;
+use parking_lot::{Condvar, Mutex};
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+pub use orders::{Action, Order, Report, Target};
+pub use settings::Settings;
+pub use turns::{Turn, overlap};
+
+use self::etcd::Etcd;
+use crate::error::{Doing, Error, Result};
+use crate::lease::{Contact, Deadline, Moment};
+
+/// A broker counts its lease as ended this much before etcd may.
+const MARGIN: Duration = Duration::from_millis(500);
+/// How long a call waits for a broker that has just started, or has just lost touch.
+const JOINING_TIME: Duration = Duration::from_secs(3);
+
+pub struct Fleet {
+    etcd: Etcd,
+    /// The id of this broker's key.
+    id: String,
+    pub host: String,
+    pub lease_time: Duration,
+    /// 0 before the first.
+    lease: AtomicI64,
+    pub contact: Arc<Contact>,
+    /// Rung when there may be new orders.
+    pub orders_bell: Arc<Bell>,
+    /// Rung when this broker's tasks have changed.
+    pub roster_bell: Bell,
+    /// The names that were claimed or given up since the roster was last brought up to date.
+    moved_names: Mutex<Vec<String>>,
+    /// The keys of turns that are over and could not be deleted.
+    stale_turns: Mutex<Vec<String>>,
+}
+
+#[derive(Default)]
+pub struct Bell(Mutex<bool>, Condvar);
+
+impl Bell {
+    pub fn ring(&self) {
+        *self.0.lock() = true;
+        self.1.notify_all();
+    }
+
+    pub fn wait(&self, limit: Duration) {
+        let mut was_rung = self.0.lock();
+        self.1.wait_while_for(&mut was_rung, |was_rung| !*was_rung, limit);
+        *was_rung = false;
+    }
+}
+
+#[derive(Serialize, Deserialize)]
+struct Member {
+    host: String,
+    applied: i64,
+}
+
+fn encode(value: &impl Serialize) -> Vec<u8> {
+    serde_json::to_vec(value).expect("it has only text for keys")
+}
+
+fn decode<T: DeserializeOwned>(pair: &Pair) -> Result<T> {
+    let reading = || format!("read {} in etcd, which a newer leasefs may have written", pair.key.escape_ascii());
+    serde_json::from_slice(&pair.value).doing(reading)
+}
+
+/// What follows the key's last `/`.
+fn last_part(pair: &Pair) -> String {
+    String::from_utf8_lossy(pair.key.rsplit(|&byte| byte == b'/').next().unwrap_or_default()).into()
+}
+
+impl Fleet {
+    pub fn new(settings: &Settings, state: &Path, id: String) -> Result<Arc<Self>> {
+        let etcd = Etcd::new(settings.endpoints(state)?, settings.prefix());
+        let (lease, contact, orders_bell, roster_bell, moved_names, stale_turns): (_, _, Arc<Bell>, _, _, _) =
+            Default::default();
+        let bell = orders_bell.clone();
+        etcd.watch("orders/", move || bell.ring());
+        let (host, lease_time) = (settings.host(), settings.lease());
+        Ok(Arc::new(Self {
+            etcd,
+            id,
+            host,
+            lease_time,
+            lease,
+            contact,
+            orders_bell,
+            roster_bell,
+            moved_names,
+            stale_turns,
+        }))
+    }
+
+    /// Renews the lease, or takes a new one. Returns until when that keeps the broker in touch,
+    /// once it has applied the orders that it finds afterwards.
+    pub fn renew(&self) -> Result<Deadline> {
+        let (start, lease) = (Moment::now(), self.lease.load(Ordering::SeqCst));
+        if lease == 0 || !self.etcd.renew_lease(lease)? {
+            let (lease, member) = (self.etcd.grant_lease(self.lease_time)?, format!("members/{}", self.id));
+            let joining = self.etcd.put(&member, encode(&Member { host: self.host.clone(), applied: 0 }), 0);
+            self.etcd.run_if(&member, 0, vec![joining])?;
+            self.etcd.run(vec![self.etcd.put(format!("present/{}", self.id), [], lease)])?;
+            self.lease.store(lease, Ordering::SeqCst);
+        }
+        let stale_turns = self.stale_turns.lock().clone();
+        for key in stale_turns {
+            self.etcd.run(vec![self.etcd.delete(&key)])?;
+            self.stale_turns.lock().retain(|other| *other != key);
+        }
+        Ok(Deadline::new(start, self.lease_time - MARGIN))
+    }
+
+    /// Call it once no task has access any more, so that nobody waits for this broker.
+    pub fn leave(&self) {
+        self.contact.end();
+        self.etcd.end_lease(self.lease.load(Ordering::SeqCst));
+    }
+
+    pub fn check_is_in_touch(&self) -> Result<()> {
+        if self.contact.wait(JOINING_TIME) { Ok(()) } else { Err(Error::Fleet(self.contact.obstacle())) }
+    }
+}

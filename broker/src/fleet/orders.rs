@@ -1,0 +1,189 @@
+//! Gives orders to the other brokers, and finds those that this one has not applied.
+
+use std::collections::BTreeMap;
+use std::sync::atomic::Ordering;
+use std::time::{Duration, Instant};
+
+use leasefs_proto::etcd::{Pair, Step};
+use leasefs_proto::v1;
+use leasefs_schema::TaskName;
+use prost::Message;
+use serde::{Deserialize, Serialize};
+
+use super::etcd::MAX_STEPS;
+use super::{Fleet, Member, decode, encode, last_part};
+use crate::database::{Key, Origin};
+use crate::disk::random_hex;
+use crate::error::{Error, Result};
+
+/// How long a broker that is in touch may take to empty a stuck kernel's caches.
+const WORKING_TIME: Duration = Duration::from_secs(12);
+const LONGEST_PAUSE: Duration = Duration::from_millis(100);
+
+/// Which tasks a request is about.
+#[derive(Clone, Serialize, Deserialize)]
+pub enum Target {
+    Task(TaskName),
+    Agent(String),
+    Workflow(String),
+    /// The id of the key that signed them.
+    Issuer(String),
+    /// Those with these ids.
+    Ids(Vec<String>),
+    All,
+}
+
+impl Target {
+    /// `id` is empty where it is not known.
+    pub fn covers(&self, id: &str, name: &str, agent: &str, workflow: &str, issuer: &str) -> bool {
+        match self {
+            Self::Task(wanted) => wanted.as_str() == name,
+            Self::Agent(wanted) => wanted == agent,
+            Self::Workflow(wanted) => wanted == workflow,
+            Self::Issuer(wanted) => wanted == issuer,
+            Self::Ids(ids) => ids.iter().any(|wanted| wanted == id),
+            Self::All => true,
+        }
+    }
+}
+
+#[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Action {
+    Revoke,
+    Quarantine,
+    Freeze,
+    /// With who asked for it.
+    Thaw(String),
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub enum Order {
+    Act(Action, Target),
+    Key(Key),
+    Label { paths: Vec<Vec<u8>>, label: String, from: Origin },
+    ClearLabels(Vec<u8>),
+}
+
+#[derive(Serialize, Deserialize)]
+struct Given {
+    by: String,
+    order: Order,
+}
+
+/// What an action did.
+pub type Report = v1::RevokeResponse;
+
+/// The orders that this broker has to apply, oldest first, each with its id.
+pub struct Backlog {
+    pub orders: Vec<(String, Order)>,
+    /// The revision of the newest, its own included.
+    pub last: Option<i64>,
+}
+
+/// A broker that has just joined has nothing older to apply.
+fn applied(member: &Pair) -> Result<i64> {
+    Ok(decode::<Member>(member)?.applied.max(member.created))
+}
+
+impl Fleet {
+    /// Makes the `facts` true with it. Returns its id.
+    pub(super) fn give(&self, order: Order, mut facts: Vec<Step>) -> Result<String> {
+        let id = random_hex();
+        let key = format!("orders/{id}");
+        facts.push(self.etcd.put(&key, encode(&Given { by: self.id.clone(), order }), 0));
+        self.etcd.run_if(&key, 0, facts).map(|_| id)
+    }
+
+    /// Returns when every other broker has answered, or has lost its lease. With the answers come
+    /// the ids of the brokers that gave them.
+    pub(super) fn collect(&self, order: &str) -> Result<BTreeMap<String, Report>> {
+        let deadline = Instant::now() + self.lease_time + WORKING_TIME;
+        let (mut answers, mut pause, mut awaited) = (BTreeMap::new(), Duration::from_millis(2), None::<Vec<Pair>>);
+        loop {
+            let found = self.etcd.run(vec![
+                self.etcd.get(format!("answers/{order}/")),
+                self.etcd.get("present/"),
+                self.etcd.get("members/"),
+            ])?;
+            let [given, present, members] = &found[..] else {
+                return Err(Error::Fleet("its answer made no sense".into()));
+            };
+            answers.extend(
+                given.iter().map(|answer| (last_part(answer), Report::decode(&*answer.value).unwrap_or_default())),
+            );
+            // One that comes back later applies the order before it gives any access.
+            let awaited = awaited.get_or_insert_with(|| present.clone());
+            awaited.retain(|broker| {
+                last_part(broker) != self.id && !answers.contains_key(&last_part(broker)) && present.contains(broker)
+            });
+            if awaited.is_empty() {
+                return Ok(answers);
+            }
+            if Instant::now() > deadline {
+                let is_late = |member: &&Pair| awaited.iter().any(|broker| last_part(broker) == last_part(member));
+                let hosts = members
+                    .iter()
+                    .filter(is_late)
+                    .map(|member| Ok(decode::<Member>(member)?.host))
+                    .collect::<Result<Vec<_>>>()?;
+                return Err(Error::Fleet(format!("these hosts have not answered: {}", hosts.join(", "))));
+            }
+            std::thread::sleep(pause);
+            pause = (pause * 3 / 2).min(LONGEST_PAUSE);
+        }
+    }
+
+    /// Has the other brokers act. The tasks of one that is away are reported as it will leave them.
+    pub fn command(&self, action: &Action, target: &Target) -> Result<Report> {
+        let answers = self.collect(&self.give(Order::Act(action.clone(), target.clone()), Vec::new())?)?;
+        let mut report = Report::default();
+        for mut task in self.others_tasks(target, |broker| !answers.contains_key(broker))? {
+            task.set_state(match action {
+                Action::Revoke => v1::TaskState::Revoked,
+                Action::Quarantine => v1::TaskState::Quarantined,
+                Action::Freeze | Action::Thaw(_) => task.state(),
+            });
+            report.tasks.push(task);
+        }
+        answers.into_values().for_each(|answer| report.absorb(answer));
+        Ok(report)
+    }
+
+    pub fn backlog(&self) -> Result<Backlog> {
+        let found = self.etcd.run(vec![self.etcd.get(format!("members/{}", self.id)), self.etcd.get("orders/")])?;
+        let removed = || Error::Fleet("this broker was removed from the fleet; restart it to join again".into());
+        let (applied, mut orders) =
+            (applied(found.first().and_then(|own| own.first()).ok_or_else(removed)?)?, found[1..].concat());
+        orders.retain(|order| order.created > applied);
+        orders.sort_by_key(|order| order.created);
+        let mut backlog = Backlog { orders: Vec::new(), last: orders.last().map(|order| order.created) };
+        for pair in &orders {
+            let Given { by, order } = decode(pair)?;
+            backlog.orders.extend((by != self.id).then(|| (last_part(pair), order)));
+        }
+        Ok(backlog)
+    }
+
+    pub fn note_applied(&self, applied: i64) -> Result<()> {
+        let member = Member { host: self.host.clone(), applied };
+        self.etcd.run(vec![self.etcd.put(format!("members/{}", self.id), encode(&member), 0)]).map(drop)
+    }
+
+    pub fn answer(&self, order: &str, report: &Report) -> Result<()> {
+        let key = format!("answers/{order}/{}", self.id);
+        self.etcd.run(vec![self.etcd.put(key, report.encode_to_vec(), self.lease.load(Ordering::SeqCst))]).map(drop)
+    }
+
+    /// Deletes the orders that all had applied at the last call, by when their answers were read.
+    /// Returns how far all have come now.
+    pub fn sweep_orders(&self, applied_before: i64) -> Result<i64> {
+        let done: Vec<_> =
+            self.etcd.list("orders/")?.into_iter().filter(|order| order.created <= applied_before).collect();
+        for orders in done.chunks(MAX_STEPS / 2) {
+            let keys =
+                orders.iter().flat_map(|order| [order.key.clone(), format!("answers/{}/", last_part(order)).into()]);
+            self.etcd.run(keys.map(|key| self.etcd.delete(key)).collect())?;
+        }
+        self.etcd.list("members/")?.iter().try_fold(i64::MAX, |least, member| Ok(least.min(applied(member)?)))
+    }
+}
