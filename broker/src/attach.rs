@@ -21,6 +21,7 @@ use crate::egress;
 use crate::error::{Doing, Error, Result};
 use crate::fuse::{self, Asking, Peer, Session, Transport};
 use crate::relay::{self, Pump};
+use crate::strangers::Stranger;
 use crate::task::{SharedWorkspace, Task};
 use crate::time::format_ms;
 
@@ -33,9 +34,6 @@ struct Attached {
     workspace: SharedWorkspace,
     store: String,
 }
-
-/// A place among the clients that have not shown a token yet.
-pub type Stranger = tokio::sync::OwnedSemaphorePermit;
 
 fn hear(wire: &mut Wire, _: Stranger) -> io::Result<AttachRequest> {
     wire.hear(Instant::now() + CLIENT_TIME)
@@ -111,7 +109,12 @@ impl Attached {
             fuse::serve(asking, &session, &workspace, peer)
         }));
         session.finish();
-        served.map_err(|_| io::Error::other("the mount's keeper panicked")).inspect(|_| workspace.lock().detach())?
+        let mut workspace = workspace.lock();
+        if served.is_err() {
+            workspace.retire();
+        }
+        workspace.detach();
+        served.unwrap_or_else(|_| Err(io::Error::other("the mount's keeper panicked")))
     }
 }
 
@@ -153,4 +156,52 @@ fn is_fuse_device(descriptor: &OwnedFd) -> bool {
 
 fn is_proc(descriptor: &OwnedFd) -> bool {
     rustix::fs::fstatfs(descriptor).is_ok_and(|filesystem| filesystem.f_type == rustix::fs::PROC_SUPER_MAGIC)
+}
+
+#[cfg(test)]
+mod tests {
+    use std::fs;
+    use std::path::Path;
+
+    use futures_util::FutureExt;
+    use leasefs_fuse_client::{Attachment, Device, Owner};
+    use leasefs_proto::v1::GrantRequest;
+    use rustix::mount::{UnmountFlags, unmount};
+
+    use super::*;
+    use crate::state::StateFolder;
+    use crate::strangers::Strangers;
+
+    fn mount(broker: &Arc<Broker>, root: &Path, task: &str) -> Attachment {
+        let directory = root.join("project").display().to_string();
+        let token = broker.grant(&GrantRequest { task: task.into(), directory, ..Default::default() }).unwrap().token;
+        let (listener, owner) = (socket::bind(&root.join("socket")).unwrap(), Owner { uid: 0, gid: 0 });
+        let attachment = Attachment::request(&root.join("socket"), token.expose(), "", owner).unwrap();
+        let (broker, (client, _)) = (broker.clone(), listener.accept().unwrap());
+        let place = Strangers::default().let_in(&client).now_or_never().unwrap().unwrap();
+        std::thread::spawn(move || serve_client(&broker, &client, place));
+        let device = attachment.accepted().and_then(|_| Device::open()).unwrap();
+        device.mount(&root.join(task), owner).and_then(|()| attachment.hand_over(device)).expect("tests/run can mount");
+        attachment
+    }
+
+    #[test]
+    fn a_panic_in_one_mount_ends_that_mount_and_loses_nothing() {
+        let root = tempfile::tempdir().unwrap();
+        let at = |path: &str| root.path().join(path);
+        ["project", "a", "b"].iter().for_each(|folder| fs::create_dir(at(folder)).unwrap());
+        let broker = Broker::open(StateFolder::open(&at("state")).unwrap(), Default::default()).unwrap();
+        let (a, _b) = (mount(&broker, root.path(), "a"), mount(&broker, root.path(), "b"));
+        fs::write(at("a/kept"), "1").unwrap();
+        fs::write(at("a/fault"), "").unwrap_err();
+        assert!(a.next_news().is_err_and(|ended| ended.to_string().contains("hit a fault")));
+        fs::write(at("b/goes-on"), "2").unwrap();
+        unmount(at("a"), UnmountFlags::DETACH).unwrap();
+        let changes =
+            broker.with_work(&"a".parse().unwrap(), |work| crate::gate::review(work, &Default::default())).unwrap();
+        assert_eq!(Vec::from_iter(changes.changes().map(|change| change.path.to_string())), ["kept"]);
+        let _a = mount(&broker, root.path(), "a");
+        assert_eq!(["a/kept", "b/goes-on"].map(|path| fs::read(at(path)).unwrap()), [b"1", b"2"]);
+        ["a", "b"].iter().for_each(|folder| unmount(at(folder), UnmountFlags::DETACH).unwrap());
+    }
 }

@@ -66,6 +66,10 @@ impl Deadline {
         self.left_at(Moment::now()).is_zero()
     }
 
+    pub fn start_ms(&self) -> u64 {
+        self.from.wall_ms
+    }
+
     pub fn wall_ms(&self) -> u64 {
         self.from.wall_ms + self.length_ms
     }
@@ -119,7 +123,8 @@ impl Terms {
     }
 
     pub fn freeze(&mut self) {
-        self.freeze.get_or_insert(Deadline::new(Moment::now(), FREEZING_TIME));
+        let now = Moment::now();
+        self.freeze = Some(Deadline::new(now, self.freeze.map_or(FREEZING_TIME, |earlier| earlier.left_at(now))));
     }
 
     pub fn starting_now(manifest: &Manifest) -> Self {

@@ -23,6 +23,8 @@ mod egress;
 mod error;
 mod fleet;
 mod fuse;
+#[cfg(feature = "fuzzing")]
+pub mod fuzzing;
 mod gate;
 mod git;
 mod lease;
@@ -43,6 +45,7 @@ mod snapshots;
 mod source;
 mod state;
 mod store;
+mod strangers;
 mod syscalls;
 mod task;
 mod time;

@@ -8,19 +8,17 @@ use std::time::Duration;
 use leasefs_proto::socket;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::signal::unix::{SignalKind, signal};
-use tokio::sync::Semaphore;
 
-use crate::attach::{self, Stranger};
+use crate::attach;
 use crate::broker::Broker;
 use crate::config::Config;
 use crate::error::{Doing, Error, Result};
 use crate::gate::Gate;
 use crate::listeners::{Listeners, bind};
 use crate::state::StateFolder;
+use crate::strangers::{Stranger, Strangers};
 use crate::{member, relay};
 
-/// For each address. Each costs a thread, and may make the broker hold a token of the largest size.
-const MAX_STRANGERS: usize = 128;
 const HOUSEKEEPING_INTERVAL: Duration = Duration::from_secs(30);
 /// How long calls that are under way get to finish with their callers still listening.
 const FINISHING_TIME: Duration = Duration::from_secs(10);
@@ -119,22 +117,24 @@ async fn listen(broker: &Arc<Broker>, idle_exit: Option<Duration>) -> Result<()>
     Ok(())
 }
 
-/// Serves each client on a thread of its own. While too many have shown no token, more wait outside.
-async fn accept<C: Send + 'static, F: Future<Output = io::Result<C>>>(
+/// Serves each client on a thread of its own.
+async fn accept<C: std::os::fd::AsFd + Send + 'static, F: Future<Output = io::Result<C>>>(
     broker: &Arc<Broker>,
     next: impl Fn() -> F,
     serve: fn(&Broker, C, Stranger) -> io::Result<()>,
 ) {
-    let strangers = Arc::new(Semaphore::new(MAX_STRANGERS));
-    while let Ok(place) = strangers.clone().acquire_owned().await {
-        let accepted = next().await.and_then(|client| {
-            let busy = broker.busy();
+    let mut strangers = Strangers::default();
+    loop {
+        let accepted = async {
+            let client = next().await?;
+            let (place, busy) = (strangers.let_in(&client).await?, broker.busy());
             std::thread::Builder::new().name("keeper".into()).spawn(move || {
                 if let Err(error) = serve(&busy, client, place) {
                     tracing::debug!(%error, "a mount ended badly");
                 }
             })
-        });
+        }
+        .await;
         if let Err(error) = accepted {
             tracing::warn!(%error, "a mount could not be accepted");
             tokio::time::sleep(Duration::from_millis(100)).await;

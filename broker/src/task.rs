@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::sync::atomic::AtomicU64;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
 use leasefs_schema::{Claims, Manifest, Mount, Policy, RelPath, TaskName};
@@ -46,9 +46,7 @@ pub struct Grant {
 
 impl Grant {
     pub fn record(&self, audit: &Audit, entry: Entry) -> Result<()> {
-        audit
-            .record(entry.of(self.row.name.as_str(), &self.claims.manifest.agent))
-            .doing(|| "write the audit record".into())
+        audit.attest(entry.of(self.row.name.as_str(), &self.claims.manifest.agent))
     }
 
     /// Puts a delegate's grant under its parent's present rules.
@@ -257,7 +255,9 @@ impl Task {
             tasks.iter().flat_map(|task| task.sessions().into_iter().map(|session| (*task, session))).collect();
         sessions.iter().for_each(|(task, (_, session))| session.end(&reason(task)));
         let deadline = Instant::now() + KERNEL_TIME;
-        let stuck = sessions.iter().filter(|(_, (_, session))| !session.wait_until_finished(deadline));
+        let stuck = sessions.iter().filter(|(_, (_, session))| {
+            !session.wait_until_finished(deadline) || session.is_unconfirmed.load(Ordering::SeqCst)
+        });
         stuck.map(|(task, (mount, _))| format!("the kernel behind mount {mount} of task {} did not drop its cache, so what it has read stays readable", task.name)).collect()
     }
 
@@ -317,6 +317,8 @@ impl Work<'_> {
                 "{} was moved or replaced while task {name} had it mounted\nEnd that mount, and try again.",
                 mount.store
             )
+        } else if locked.overlay.is_retired() {
+            format!("a mount of task {name} is ending after a fault\nTry again.")
         } else if locked.is_for_call {
             format!("a delegated call is running in task {name}\nTry again when it has ended.")
         } else {

@@ -6,24 +6,28 @@ use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
 use std::process::{Command, Stdio};
+use std::sync::Once;
 use std::time::Duration;
 
 use hyper_util::rt::TokioIo;
 use leasefs_broker::StateFolder;
-use leasefs_proto::socket;
 use leasefs_proto::v1::broker_client::BrokerClient;
 use leasefs_proto::v1::get_task_request::By;
 use leasefs_proto::v1::{GetTaskRequest, GetTaskResponse, ListTasksRequest, ReadAuditRequest, Task};
+use leasefs_proto::{VERSION, VERSION_HEADER, socket};
 use tokio::runtime::Runtime;
 use tonic::transport::{Channel, Endpoint};
 
 use crate::environment;
 use crate::failure::{Failure, Result};
 use crate::output::progress::ProgressBar;
+use crate::output::style::note;
 
 /// The broker's log starts afresh when a new broker finds it larger than this.
 const MAX_LOG_BYTES: u64 = 4 << 20;
 
+const OTHER_VERSION: &str = "leasefs: the running broker is of another version, and may ignore what is new\n\
+    Run `leasefs stop` when its tasks can be interrupted; their work is kept.\n";
 const PROGRESS_DELAY: Duration = Duration::from_millis(400);
 
 pub fn state_folder() -> Result<StateFolder> {
@@ -66,7 +70,13 @@ impl Client {
         &mut self,
         call: impl AsyncFnOnce(&mut BrokerClient<Channel>) -> tonic::Result<tonic::Response<T>>,
     ) -> Result<T> {
-        Ok(self.runtime.block_on(call(&mut self.broker))?.into_inner())
+        static WARNING: Once = Once::new();
+        let response = self.runtime.block_on(call(&mut self.broker))?;
+        // It is not refused, since revoking must work on any broker.
+        if response.metadata().get(VERSION_HEADER).is_none_or(|version| version != VERSION) {
+            WARNING.call_once(|| note(OTHER_VERSION));
+        }
+        Ok(response.into_inner())
     }
 
     /// As [`Client::call`], and shows the progress of the task's commit if that takes long.

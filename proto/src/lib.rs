@@ -14,6 +14,10 @@ pub mod etcd {
 /// For gRPC reflection.
 pub const DESCRIPTORS: &[u8] = tonic::include_file_descriptor_set!("descriptors");
 
+/// Each answer has the broker's version in this header.
+pub const VERSION_HEADER: &str = "leasefs-version";
+pub const VERSION: &str = env!("CARGO_PKG_VERSION");
+
 /// The sockets' names in the state folder.
 pub const CONTROL_SOCKET: &str = "control.sock";
 pub const ATTACH_SOCKET: &str = "attach.sock";

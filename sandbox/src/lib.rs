@@ -23,6 +23,7 @@ mod seccomp;
 mod sentry;
 mod stdio;
 mod syscalls;
+mod system;
 mod terminal;
 mod walls;
 

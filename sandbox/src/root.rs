@@ -14,6 +14,7 @@ use rustix::mount::{MountFlags, MoveMountFlags, OpenTreeFlags, UnmountFlags};
 use crate::error::{Result, SandboxError, Step};
 use crate::messages::Spec;
 use crate::syscalls::make_read_only;
+use crate::system::System;
 
 pub const NOTICE_FOLDER: &str = "/run/leasefs";
 /// Where the new root is put together, in the sandbox's own mount namespace.
@@ -60,8 +61,11 @@ fn show_notice(notice: OwnedFd) -> io::Result<()> {
 
 pub fn enter(spec: &Spec, owner: Owner, notice: OwnedFd) -> Result<()> {
     mount_new("tmpfs", Path::new(STAGE), INERT, c"mode=755").step("make the sandbox's root")?;
+    let system = System::new(staged("/run/empty")).step("read the host's mounts")?;
     for folder in SYSTEM_FOLDERS {
-        show_read_only(Path::new(folder)).step(format!("show {folder} read-only (this needs Linux 5.12)"))?;
+        system
+            .show(Path::new(folder), &staged(folder))
+            .step(format!("show {folder} read-only (this needs Linux 5.12, with overlayfs)"))?;
     }
     mask(spec).step("hide the host's folders")?;
     write_accounts(spec, owner).step("write the sandbox's accounts")?;
@@ -99,22 +103,6 @@ pub fn mount_workspaces(spec: &Spec, owner: Owner, devices: Vec<Device>, attachm
         attachment.hand_over(device)?;
     }
     make_read_only(Path::new("/"), false).step("make the root read-only")
-}
-
-fn show_read_only(folder: &Path) -> io::Result<()> {
-    let target = staged(folder);
-    match fs::symlink_metadata(folder) {
-        Ok(metadata) if metadata.is_symlink() => {
-            target.parent().map_or(Ok(()), fs::create_dir_all)?;
-            symlink(fs::read_link(folder)?, target)
-        }
-        Ok(metadata) if metadata.is_dir() => {
-            fs::create_dir_all(&target)?;
-            rustix::mount::mount_bind_recursive(folder, &target)?;
-            make_read_only(&target, true)
-        }
-        _ => Ok(()),
-    }
 }
 
 /// Covers with an empty folder what must not show, and what would bar the way to a mount point.

@@ -29,8 +29,12 @@ pub const ROWS: [Row; 10] = [
     row("5,000 SQLite WAL commits", "sqlite3 wal.db <$WORLD/commits.sql", "sqlite3 wal.db 'select count(*) from t'"),
 ];
 
-const LARGE: [Row; 2] =
-    [row("write 1 GiB", "dd if=$WORLD/large of=large bs=1M status=none", ":"), row("read it back", "cksum large", ":")];
+const LARGE: [Row; 3] = [
+    // In a virtual machine, memory that has lain free is far slower at first.
+    row("", "python3 -c 'bytes([1]) * (4 << 30)'", ":"),
+    row("write 1 GiB", "dd if=$WORLD/large of=large bs=1M status=none", ":"),
+    row("read it back", "cksum large", ":"),
+];
 
 const BUILDS: [Row; 4] = [
     row("clean `cargo build`", "cd rust; PATH=$RUST:$PATH cargo build -q --offline", "rust/target/debug/sample"),

@@ -50,9 +50,9 @@ fn a_bad_config_or_a_newer_state_is_refused_with_the_cause() {
         .says("config.toml")
         .says("idle_exit");
     world
-        .sh("rm $LEASEFS_HOME/config.toml; sqlite3 $LEASEFS_HOME/state.db 'pragma user_version = 99'; leasefs ls")
-        .exits(1)
-        .says("newer leasefs");
+        .sh("rm $LEASEFS_HOME/config.toml; leasefs run --name t -- touch a; leasefs stop; cd $LEASEFS_HOME; sqlite3 state.db 'pragma user_version = 99'
+            all() { find . -type f ! -name broker.log -exec cksum {} + | sort; }; all >../before; fails 'newer leasefs' leasefs ls; all | diff - ../before")
+        .ok();
 }
 
 #[test]

@@ -87,3 +87,13 @@ fn reclaiming_space_keeps_the_disk_near_the_quota_and_the_data_whole() {
             .all(|(number, content)| fs::read(world.project.join(number.to_string())).unwrap() == *content)
     );
 }
+
+#[test]
+fn a_full_target_disk_changes_nothing_and_the_commit_can_be_repeated() {
+    let world = World::new();
+    let script = "mount -t tmpfs -o size=2M none .; cd $PWD; trap 'leasefs stop' EXIT; echo old | tee a gone z; head -c 1500K /dev/zero >ballast
+        leasefs run --name t -- sh -c 'echo new | tee a z; rm gone; head -c 1M /dev/urandom >large'
+        leasefs commit t 2>&1 | grep 'nothing was changed.*No space left'; ls -A | xargs | grep -x 'a ballast gone z'; cat a z | uniq | grep -x old
+        rm ballast; leasefs commit t; cat a z | uniq | grep -x new";
+    world.sh(&format!("unshare --mount bash -e -c {}", crate::world::quoted(script))).ok();
+}

@@ -82,6 +82,21 @@ fn a_broker_that_is_cut_off_gives_no_access_and_commits_nothing() {
 }
 
 #[test]
+fn a_broker_that_is_back_undoes_no_freeze_and_assumes_the_worst_of_lost_orders() {
+    let hosts = Hosts::start("echo 1 >file", "");
+    let [a, _, c] = &hosts.worlds;
+    c.sh("leasefs grant --name t; leasefs grant --name u").ok();
+    hosts.taps.iter().for_each(|tap| tap.cut(true));
+    a.sh("leasefs thaw --all");
+    c.sh("leasefs freeze t").ok();
+    hosts.taps.iter().for_each(|tap| tap.cut(false));
+    comes_to_list(c, "^u +active");
+    c.sh("leasefs ls | grep -E '^t +frozen'; leasefs stop").ok();
+    hosts.delete(&format!("/leasefs/default/members/{}", c.sh("cat $LEASEFS_HOME/broker.pub").ok().trim()));
+    c.sh("leasefs ls | grep -E '^u +frozen'; leasefs thaw u; leasefs stop; leasefs run --name u -- true").ok();
+}
+
+#[test]
 fn a_broker_that_is_paused_mid_commit_overwrites_no_later_commit() {
     let hosts = Hosts::start("echo 0 | tee PUT DELETE POST", "");
     let [a, b, c] = &hosts.worlds;

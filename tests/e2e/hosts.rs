@@ -63,6 +63,15 @@ impl Hosts {
         leaders[0]
     }
 
+    /// As an operator would, with a client that is not leasefs.
+    pub fn delete(&self, key: &str) {
+        let request = format!("'{{\"key\": \"'$(printf {key} | base64 -w0)'\"}}'");
+        self.server
+            .world
+            .sh(&format!("curl -s 127.0.0.1:{}/v3/kv/deleterange -d {request} | grep deleted", self.ports[0]))
+            .ok();
+    }
+
     /// Grants a task all of the bucket.
     #[track_caller]
     pub fn grant(&self, world: &World, task: &str, top: &str) {

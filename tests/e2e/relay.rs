@@ -61,14 +61,20 @@ fn a_token_has_one_relay_and_a_long_cut_frees_it() {
         world.relay.as_ref().unwrap()
     );
     world.sh(&format!("echo 1 >$WORLD/mnt/a; {again}")).exits(1).says("mounted already");
+    let file = File::open(mounted.at.join("a")).unwrap();
+    file.read_at(&mut [0], 0).unwrap();
     tap.cut(true);
     world.sh("fails '' touch $WORLD/mnt/b").ok();
     assert_eq!(mounted.process.wait().unwrap().code(), Some(1));
     assert!(!is_mounted(&mounted.at));
+    assert!(file.read_at(&mut [0], 0).is_err(), "the client empties its kernel's cache by itself");
     world.sh("grep 'out of reach' $WORLD/mount.log").ok();
     tap.cut(false);
     eventually("the broker to let go", || world.sh("leasefs ls | grep active").code == 0);
     world.inside("ls | is a").ok();
+    let _mounted = world.mount();
+    tap.cut(true);
+    world.sh("leasefs revoke t").exits(1).says("did not drop its cache");
 }
 
 #[test]

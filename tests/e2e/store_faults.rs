@@ -229,3 +229,24 @@ fn a_task_goes_on_from_what_has_landed() {
     world.run("--name t --commit", "rm regretted; echo 3 >edited").ok();
     assert_eq!(server.look("find . -type f | sort | xargs; cat edited"), "./edited ./was-file/late\n3");
 }
+
+#[test]
+fn a_file_that_landed_unanswered_can_be_deleted_again() {
+    let (server, spoiler) = behind_spoiler(Kind::S3, "echo 0 >kept");
+    let (mut shell, mut is_sent) = (server.world.shell(), false);
+    shell.ask("echo 1 >new");
+    spoiler.plan(move |_, line| match (is_sent, line.starts_with("PUT /bucket/top/new")) {
+        (true, _) => Mishap::CutBefore,
+        (false, false) => Mishap::None,
+        (false, true) => {
+            is_sent = true;
+            Mishap::CutAfter
+        }
+    });
+    server.world.sh("leasefs commit t").exits(1).says("may have landed: new");
+    spoiler.heal();
+    assert_eq!(server.look("ls | xargs"), "kept new");
+    shell.ask("rm new");
+    server.world.sh("leasefs commit t").ok();
+    assert_eq!(server.look("ls"), "kept");
+}

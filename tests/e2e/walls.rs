@@ -3,7 +3,7 @@
 use serde_json::Value;
 
 use crate::internet::Internet;
-use crate::world::{World, eventually};
+use crate::world::{World, eventually, quoted, run_line};
 
 const CALLS: &str = r#"
 import ctypes, errno, fcntl, os, socket, termios, threading
@@ -74,32 +74,30 @@ fn processes_and_memory_are_limited() {
         .exits(0).says("python3 (killed, since `memory` is used up)");
 }
 
+/// Runs its arguments under a filter that answers for Landlock as a kernel without it would.
+const WITHOUT_LANDLOCK: &str = "import ctypes, os, struct, sys
+steps = [(0x20, 0, 0, 0), (0x15, 0, 1, 444), (6, 0, 0, 0x50026), (6, 0, 0, 0x7fff0000)]
+program = ctypes.create_string_buffer(b''.join(struct.pack('HBBI', *step) for step in steps))
+assert ctypes.CDLL(None).prctl(22, 2, struct.pack('HP', len(steps), ctypes.addressof(program))) == 0
+os.execvp(sys.argv[1], sys.argv[1:])";
+
 #[test]
 fn a_host_socket_in_a_system_folder_is_out_of_reach() {
     let internet = Internet::new();
     let world = &internet.world;
-    world.sh("mount -t tmpfs none /opt").ok();
-    let listen = "import socket, os, signal; s = socket.socket(1); s.bind('/opt/new'); s.listen(); os.chmod('/opt/new', 0o777); os.rename('/opt/new', '/opt/s'); signal.pause()";
-    let mut server = world.command(&format!("exec python3 -c \"{listen}\"")).spawn().unwrap();
-    eventually("the socket", || world.sh("test -e /opt/s").code == 0);
-    let ran = world.inside(
-        "fails Permission python3 -c 'import socket; socket.socket(1).connect(\"/opt/s\")'
-        python3 -c 'import socket as s; a = s.socket(1); a.bind(\"own\"); a.listen(); s.socket(1).connect(\"own\")'",
-    );
+    world.sh("mount -t tmpfs none /opt; mkdir /opt/{plain,'a b'}; mount -t tmpfs none '/opt/a b'; cd /opt; for d in . *; do mkfifo -m 666 \"$d/p\"; echo 1 >\"$d/f\"; done").ok();
+    let listen = "import socket, os, signal; os.umask(0); os.chdir('/opt'); held = []
+for d in '.', 'plain', 'a b': s = socket.socket(1); s.bind(d + '/s'); s.listen(); held += [s, os.open(d + '/p', os.O_RDWR)]
+open('ready', 'w'); signal.pause()";
+    let mut server = world.command(&format!("exec python3 -c {}", quoted(listen))).spawn().unwrap();
+    eventually("the sockets", || world.sh("test -e /opt/ready").code == 0);
+    let tries = r#"for d in /opt /opt/plain '/opt/a b'; do is 1 <"$d/f"; fails '' tee "$d/f"; fails '' dd if=/dev/zero count=1 oflag=nonblock conv=nocreat of="$d/p"
+            fails Error python3 -c 'import socket, sys; socket.socket(1).connect(sys.argv[1])' "$d/s"; done; fails '' touch /etc/x /opt/x; git --version; whoami
+        python3 -c 'import socket as s; a = s.socket(1); a.bind("own"); a.listen(); s.socket(1).connect("own")'"#;
+    let without = run_line("", tries).replacen("exec", &format!("python3 -c {}", quoted(WITHOUT_LANDLOCK)), 1);
+    let ran = [world.run("", tries), world.sh(&without)];
     server.kill().and_then(|()| server.wait()).unwrap();
-    ran.ok();
-}
-
-fn failures(world: &World, command: &str) -> Vec<String> {
-    let ran = world.sh(&format!("{command} --json"));
-    let checks: Vec<Value> = serde_json::from_str(&ran.stdout).unwrap();
-    let failed: Vec<_> = checks
-        .iter()
-        .filter(|check| check["ok"] != true)
-        .map(|check| check["check"].as_str().unwrap().into())
-        .collect();
-    ran.exits(i32::from(!failed.is_empty()));
-    failed
+    ran.into_iter().for_each(|ran| drop(ran.ok()));
 }
 
 #[test]
@@ -118,4 +116,16 @@ fn each_probe_of_the_doctors_notices_a_missing_wall() {
     internet.world.sh("mkdir $WORLD/etc; cp /etc/{hosts,nsswitch.conf} $WORLD/etc; mount --bind $WORLD/etc /etc; mount -t tmpfs none /run
         mkdir -p /run/secrets/kubernetes.io/serviceaccount; echo planted >/run/secrets/kubernetes.io/serviceaccount/token").ok();
     assert_eq!(failures(&internet.world, "leasefs doctor --here").len(), 5);
+}
+
+fn failures(world: &World, command: &str) -> Vec<String> {
+    let ran = world.sh(&format!("{command} --json"));
+    let checks: Vec<Value> = serde_json::from_str(&ran.stdout).unwrap();
+    let failed: Vec<_> = checks
+        .iter()
+        .filter(|check| check["ok"] != true)
+        .map(|check| check["check"].as_str().unwrap().into())
+        .collect();
+    ran.exits(i32::from(!failed.is_empty()));
+    failed
 }

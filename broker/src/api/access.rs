@@ -119,16 +119,20 @@ fn end_access(call: &Call, request: v1::RevokeRequest, action: &Action) -> Resul
 
 /// On every host that may have tasks of the target.
 fn act(call: &Call, action: &Action, target: &Target) -> Result<Report> {
+    let sent = &match action.clone() {
+        Action::Thaw { person, .. } => Action::Thaw { person, asked_ms: crate::time::now_ms() },
+        action => action,
+    };
     let (begun, fleet) = match (call.begin(action, target), call.fleet.as_ref()) {
         (Err(Error::NoTask(name)), Some(fleet)) => {
-            let report = fleet.command(action, target)?;
+            let report = fleet.command(sent, target)?;
             let is_unknown = report.tasks.is_empty() && fleet.others_tasks(target, |_| true)?.is_empty();
             return if is_unknown { Err(Error::NoTask(name)) } else { Ok(report) };
         }
         (begun, fleet) => (begun?, fleet.filter(|_| !matches!(target, Target::Task(_)))),
     };
     let (mut report, elsewhere) = std::thread::scope(|scope| {
-        let elsewhere = fleet.map(|fleet| scope.spawn(|| fleet.command(action, target)));
+        let elsewhere = fleet.map(|fleet| scope.spawn(|| fleet.command(sent, target)));
         (messages::report(call.finish(action, begun)), elsewhere.and_then(|thread| thread.join().ok()))
     });
     match elsewhere {
@@ -149,6 +153,6 @@ pub fn freeze(call: &Call, request: v1::FreezeRequest) -> Result<v1::FreezeRespo
 }
 
 pub fn thaw(call: &Call, request: v1::ThawRequest) -> Result<v1::ThawResponse> {
-    let thaw = Action::Thaw(call.person("thaw a task")?.into());
+    let thaw = Action::Thaw { person: call.person("thaw a task")?.into(), asked_ms: u64::MAX };
     Ok(v1::ThawResponse { tasks: act_wholly(call, &thaw, &target(call, request.target)?)? })
 }

@@ -5,10 +5,11 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Instant;
 
-use leasefs_proto::v1;
+use leasefs_proto::{VERSION, VERSION_HEADER, v1};
 use parking_lot::Mutex;
 use prost::Message;
 use tokio::sync::Notify;
+use tonic::metadata::MetadataValue;
 use tonic::transport::server::UdsConnectInfo;
 use tonic::{Code, Request, Response, Status};
 
@@ -73,11 +74,14 @@ impl Api {
                 None => handle(&call, request.into_inner()),
             })
         });
-        handled
-            .await
-            .map_err(|_| Status::internal("the broker hit a fault; its log has the details"))?
-            .map(Response::new)
+        handled.await.map_err(|_| Status::internal("the broker hit a fault; its log has the details"))?.map(respond)
     }
+}
+
+pub(super) fn respond<T>(answer: T) -> Response<T> {
+    let mut response = Response::new(answer);
+    response.metadata_mut().insert(VERSION_HEADER, MetadataValue::from_static(VERSION));
+    response
 }
 
 impl Call {

@@ -31,7 +31,8 @@ macro_rules! service {
             $(type $stream = streams::Stream<v1::$item>;
 
             async fn $stream_name(&self, request: Request<v1::$stream_request>) -> Result<Response<Self::$stream>, Status> {
-                Ok(streams::serve(self.begin(stringify!($stream_name), &request), request.into_inner(), $stream_handler))
+                let call = self.begin(stringify!($stream_name), &request);
+                Ok(call::respond(streams::serve(call, request.into_inner(), $stream_handler).into_inner()))
             })*
         }
     };

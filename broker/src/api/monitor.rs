@@ -9,7 +9,7 @@ use leasefs_proto::v1;
 use super::call::Call;
 use crate::audit::{Entry, Kind};
 use crate::broker::task_name;
-use crate::error::{Doing, Error, Result};
+use crate::error::{Error, Result};
 use crate::fleet::Fleet;
 use crate::monitor::rules::Trigger;
 
@@ -45,7 +45,7 @@ pub fn clear_labels(call: &Call, request: v1::ListLabelsRequest) -> Result<v1::L
     }
     let cleared = list_labels(call, request.clone())?;
     let entry = Entry::new(Kind::Label, "clear").at(path, None).with_detail(format!("by {person}"));
-    call.audit.record(entry).doing(|| "write the audit record".into())?;
+    call.audit.attest(entry)?;
     call.fleet.iter().filter(|_| Fleet::shares(path)).try_for_each(|fleet| fleet.clear_labels(path))?;
     call.monitor.clear_under(path).map(|()| cleared)
 }

@@ -19,7 +19,7 @@ pub fn add(call: &Call, request: v1::AddStoreRequest) -> Result<v1::AddStoreResp
     settings.address().map_err(Error::Invalid)?;
     let entry =
         Entry::new(Kind::Grant, "add store").with_detail(format!("{} {} by {person}", request.name, settings.url));
-    call.audit.record(entry).doing(|| "write the audit record".into())?;
+    call.audit.attest(entry)?;
     Config::add_store(&call.state.config(), &request.name, &settings).map(|()| v1::AddStoreResponse {})
 }
 

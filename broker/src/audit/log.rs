@@ -11,6 +11,7 @@ use parking_lot::Mutex;
 
 use super::{Entry, Kind};
 use crate::disk;
+use crate::error::Doing;
 use crate::metrics::METRICS;
 use crate::time::now_ms;
 
@@ -106,6 +107,11 @@ impl Audit {
 
     pub fn last_seq(&self) -> u64 {
         self.head().0
+    }
+
+    /// For what must not happen unless it is on the record.
+    pub fn attest(&self, entry: Entry) -> crate::error::Result<()> {
+        self.record(entry).doing(|| "write the audit record".into())
     }
 
     pub fn record(&self, entry: Entry) -> io::Result<()> {

@@ -38,10 +38,13 @@ impl Broker {
                 let saved = self.begin_freeze(&selected);
                 (self.with_delegates(selected)?, saved)
             }
-            Action::Thaw(person) => {
+            Action::Thaw { person, asked_ms } => {
+                let is_later =
+                    |task: &Arc<Task>| task.lease.terms().freeze.is_some_and(|freeze| freeze.start_ms() > *asked_ms);
                 let is_held =
                     |task: &Arc<Task>| task.lease.terms().freeze.is_some() || !task.subject.restrictions().is_empty();
-                let (tasks, others): (Vec<_>, Vec<_>) = selected.into_iter().partition(is_held);
+                let (tasks, others): (Vec<_>, Vec<_>) =
+                    selected.into_iter().filter(|task| !is_later(task)).partition(is_held);
                 if let Some(delegate) =
                     others.iter().find(|task| tasks.is_empty() && task.lease.check() == Err(Ended::Frozen))
                 {
@@ -80,7 +83,7 @@ impl Broker {
                     .faults
                     .extend(acted.tasks.iter().filter_map(|task| Some(task.flush(|_| true).err()?.to_string())));
             }
-            Action::Thaw(_) => {}
+            Action::Thaw { .. } => {}
         }
         acted
     }

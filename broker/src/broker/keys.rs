@@ -5,7 +5,7 @@ use leasefs_schema::token::{key_id, parse_key_id};
 use super::{Broker, task_name};
 use crate::audit::{Entry, Kind};
 use crate::database::{Key, Trust};
-use crate::error::{Doing, Error, Result};
+use crate::error::{Error, Result};
 use crate::time::now_ms;
 
 impl Broker {
@@ -32,7 +32,7 @@ impl Broker {
             None => {}
         }
         let entry = Entry::new(Kind::Grant, "trust key").with_detail(format!("{name} {id} by {person}"));
-        self.audit.record(entry).doing(|| "write the audit record".into())?;
+        self.audit.attest(entry)?;
         let key = Key { name: name.to_string(), id, trust: Trust::Trusted, added_ms: now_ms() };
         self.gate.database.save_key(&key).and_then(|()| self.share_key(&key))
     }

@@ -8,7 +8,7 @@ use std::sync::mpsc::Receiver;
 use super::Broker;
 use crate::audit::{Entry, Kind, Query};
 use crate::error::{Doing, Error, Result};
-use crate::fleet::{Action, Target};
+use crate::fleet::{self, Action, Target};
 use crate::gate::{self, Binary};
 use crate::monitor::Order;
 use crate::monitor::rules::Response;
@@ -47,10 +47,12 @@ impl Broker {
         };
         let begun = self.begin(&action, &target)?;
         // The others that were involved may be on any host.
-        let ordered =
-            self.fleet.iter().filter(|_| count > 1).try_for_each(|fleet| fleet.command(&action, &target).map(drop));
+        if let Some(fleet) = self.fleet.clone().filter(|_| count > 1) {
+            let order = fleet::Order::Act(action.clone(), target);
+            std::thread::Builder::new().spawn(move || fleet.insist(&order)).doing(|| "tell the fleet".into())?;
+        }
         let faults = self.finish(&action, begun).faults;
-        if faults.is_empty() { ordered } else { Err(Error::Precondition(faults.join("; "))) }
+        if faults.is_empty() { Ok(()) } else { Err(Error::Precondition(faults.join("; "))) }
     }
 
     /// For a task that has been quarantined. Returns the folder.

@@ -7,7 +7,7 @@ use super::{Database, number};
 use crate::error::Result;
 
 /// A key only ever moves down this list.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Serialize, Deserialize)]
 pub enum Trust {
     Trusted,
     /// Its tasks go on, and it starts no more.

@@ -123,7 +123,12 @@ impl Database {
 
     /// Its receipts stay, and so does the fact that its tokens are spent.
     pub fn delete_task(&self, id: &str) -> Result<()> {
-        self.reserve.spend_if_needed(|| self.execute("DELETE FROM tasks WHERE id = ?", [id]))
+        self.reserve.spend_if_needed(|| self.execute("DELETE FROM tasks WHERE id = ?", [id]))?;
+        // Nothing reads these any more, so one that stays does no harm.
+        for table in ["marks", "traffic", "held"] {
+            self.execute(&format!("DELETE FROM {table} WHERE task_id = ?"), [id]).ok();
+        }
+        Ok(())
     }
 }
 

@@ -5,11 +5,11 @@
 //! every connection is put to the task's present lease and rules, so none passes after a cut.
 
 mod inside;
-mod mask;
+pub mod mask;
 mod pass;
 mod permit;
 mod ports;
-mod proxy;
+pub mod proxy;
 mod tls;
 mod upstream;
 

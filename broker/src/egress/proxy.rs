@@ -9,6 +9,7 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use futures_util::StreamExt;
+use futures_util::future::BoxFuture;
 use http::header::{self, HeaderMap, HeaderName, HeaderValue};
 use http::{Method, Request, Response, StatusCode, Uri};
 use http_body_util::combinators::UnsyncBoxBody;
@@ -59,48 +60,39 @@ fn drop_hop_headers(headers: &mut HeaderMap) {
 }
 
 pub async fn serve(client: Metered) -> hyper::Result<()> {
-    let conversation = Arc::new(Conversation { pass: client.1.clone(), fixed: None, idle: None.into() });
-    converse(client, move |request: Request<Incoming>| {
+    converse(client.1.clone(), None, client).await
+}
+
+/// Boxed, since a conversation can open a tunnel with another inside.
+fn converse(
+    pass: Arc<Pass>,
+    fixed: Option<(Destination, bool)>,
+    client: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
+) -> BoxFuture<'static, hyper::Result<()>> {
+    let conversation = Arc::new(Conversation { pass, fixed, idle: None.into() });
+    let answer = move |request: Request<Incoming>| {
         let conversation = conversation.clone();
         async move {
             let label = conversation.label(&request);
             let answer = match *request.method() {
-                Method::CONNECT => conversation.open_tunnel(request).await,
+                Method::CONNECT if conversation.fixed.is_none() => conversation.open_tunnel(request).await,
                 _ => conversation.forward(request).await,
             };
-            Ok(conversation.conclude(label, answer))
-        }
-    })
-    .await
-}
-
-async fn converse<F: Future<Output = Result<Answer, Infallible>> + Send>(
-    client: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
-    answer: impl Fn(Request<Incoming>) -> F + Send,
-) -> hyper::Result<()> {
-    let mut server = hyper::server::conn::http1::Builder::new();
-    server
-        .auto_date_header(false)
-        .serve_connection(TokioIo::new(client), hyper::service::service_fn(answer))
-        .with_upgrades()
-        .await
-}
-
-async fn inspect(
-    pass: Arc<Pass>,
-    to: Destination,
-    is_tls: bool,
-    client: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
-) -> io::Result<()> {
-    let conversation = Arc::new(Conversation { pass, fixed: Some((to, is_tls)), idle: None.into() });
-    let answer = move |request| {
-        let conversation = conversation.clone();
-        async move {
-            let label = conversation.label(&request);
-            Ok(conversation.conclude(label, conversation.forward(request).await))
+            Ok::<_, Infallible>(conversation.conclude(label, answer))
         }
     };
-    converse(client, answer).await.map_err(io::Error::other)
+    let mut server = hyper::server::conn::http1::Builder::new();
+    Box::pin(
+        server
+            .auto_date_header(false)
+            .serve_connection(TokioIo::new(client), hyper::service::service_fn(answer))
+            .with_upgrades(),
+    )
+}
+
+pub fn destination(uri: &hyper::Uri) -> Option<(Destination, bool)> {
+    let is_tls = uri.scheme_str() == Some("https");
+    Some((Destination::new(uri.host()?, uri.port_u16().unwrap_or(if is_tls { 443 } else { 80 }))?, is_tls))
 }
 
 /// A server on a shared address would serve whichever name the hello asks for.
@@ -137,9 +129,7 @@ async fn relay(
 
 impl Conversation {
     fn destination(&self, request: &Request<Incoming>) -> Option<(Destination, bool)> {
-        let (uri, is_tls) = (request.uri(), request.uri().scheme_str() == Some("https"));
-        let port = uri.port_u16().unwrap_or(if is_tls { 443 } else { 80 });
-        self.fixed.clone().or_else(|| Some((Destination::new(uri.host()?, port)?, is_tls)))
+        self.fixed.clone().or_else(|| destination(request.uri()))
     }
 
     /// The method and the place. A query often holds a secret, and stays off the record.
@@ -173,10 +163,10 @@ impl Conversation {
             pass.begin(Purpose::Inspected(to.clone()), &place)?;
             self.pass.spawn(async move {
                 if to.port == 80 {
-                    return inspect(pass, to, false, client.await?).await;
+                    return converse(pass, Some((to, false)), client.await?).await.map_err(io::Error::other);
                 }
                 let acceptor = pass.permit.authority.stand_in_for(to.host())?;
-                inspect(pass, to, true, acceptor.accept(client.await?).await?).await
+                converse(pass, Some((to, true)), acceptor.accept(client.await?).await?).await.map_err(io::Error::other)
             });
         } else {
             pass.begin(Purpose::Traffic(to.clone(), None, Vec::new()), &place)?;

@@ -26,6 +26,8 @@ const RETRY_PAUSE: Duration = Duration::from_millis(30);
 /// etcd takes 128 steps in a transaction, and 1.5 MiB.
 pub const MAX_STEPS: usize = 100;
 
+const PAGE: usize = 2000;
+
 static RUNTIME: LazyLock<Runtime> = LazyLock::new(|| {
     let runtime =
         tokio::runtime::Builder::new_multi_thread().worker_threads(1).thread_name("etcd").enable_all().build();
@@ -96,7 +98,7 @@ impl Etcd {
             Some((last @ (b'/' | 0), rest)) => self.key(&[rest, &[last + 1]].concat()),
             _ => Vec::new(),
         };
-        Span { key: self.key(key), end }
+        Span { key: self.key(key), end, ..Default::default() }
     }
 
     pub fn get(&self, key: impl AsRef<[u8]>) -> Step {
@@ -118,7 +120,19 @@ impl Etcd {
     }
 
     pub fn list(&self, key: impl AsRef<[u8]>) -> Result<Vec<Pair>> {
-        Ok(self.run(vec![self.get(key)])?.concat())
+        self.list_from(key.as_ref(), 0)
+    }
+
+    /// Those that were made at this revision or later. It takes pages, which are not of one moment.
+    pub fn list_from(&self, key: &[u8], created_from: i64) -> Result<Vec<Pair>> {
+        let (mut span, mut all) = (Span { limit: PAGE as i64, created_from, ..self.span(key) }, Vec::new());
+        loop {
+            let page = self.run(vec![Step { does: Some(Does::Get(span.clone())) }])?.concat();
+            let next = page.get(PAGE - 1).map(|last| self.key(&[&last.key[..], b"\0"].concat()));
+            all.extend(page);
+            let Some(next) = next else { return Ok(all) };
+            span.key = next;
+        }
     }
 
     /// Runs `steps` only if `key` was last written at `modified`, or is absent for 0. Returns the key as it then is.

@@ -10,7 +10,7 @@
 //! | `members/BROKER` | Its host, and the revision up to which it has applied the orders | |
 //! | `present/BROKER` | | as the lease |
 //! | `orders/ID`, `answers/ID/BROKER` | An order, and what it did on a host | until all have applied it |
-//! | `turns/ID` | The stores that a commit wants. Its revision is the fencing number | as the lease |
+//! | `turns/BROKER/ID` | The stores that a commit wants. Its revision is the fencing number | as the lease |
 //! | `tasks/NAME` | Its broker, and its description | |
 //! | `keys/ID`, `labels/PATH`, `touches/PATH` | What a broker that joins has to know | |
 //! | `checkpoints/BROKER` | The latest checkpoint of its audit record | |
@@ -19,6 +19,7 @@
 
 mod etcd;
 mod facts;
+mod members;
 mod orders;
 mod roster;
 mod settings;
@@ -31,9 +32,10 @@ use std::time::Duration;
 
 use leasefs_proto::etcd::Pair;
 use parking_lot::{Condvar, Mutex};
+use serde::Serialize;
 use serde::de::DeserializeOwned;
-use serde::{Deserialize, Serialize};
 
+pub use members::Membership;
 pub use orders::{Action, Order, Report, Target};
 pub use settings::Settings;
 pub use turns::{Turn, overlap};
@@ -62,8 +64,8 @@ pub struct Fleet {
     pub roster_bell: Bell,
     /// The names that were claimed or given up since the roster was last brought up to date.
     moved_names: Mutex<Vec<String>>,
-    /// The keys of turns that are over and could not be deleted.
-    stale_turns: Mutex<Vec<String>>,
+    /// The keys of the turns that are in use or awaited.
+    turns: Mutex<Vec<String>>,
 }
 
 #[derive(Default)]
@@ -80,12 +82,6 @@ impl Bell {
         self.1.wait_while_for(&mut was_rung, |was_rung| !*was_rung, limit);
         *was_rung = false;
     }
-}
-
-#[derive(Serialize, Deserialize)]
-struct Member {
-    host: String,
-    applied: i64,
 }
 
 fn encode(value: &impl Serialize) -> Vec<u8> {
@@ -105,23 +101,12 @@ fn last_part(pair: &Pair) -> String {
 impl Fleet {
     pub fn new(settings: &Settings, state: &Path, id: String) -> Result<Arc<Self>> {
         let etcd = Etcd::new(settings.endpoints(state)?, settings.prefix());
-        let (lease, contact, orders_bell, roster_bell, moved_names, stale_turns): (_, _, Arc<Bell>, _, _, _) =
+        let (lease, contact, orders_bell, roster_bell, moved_names, turns): (_, _, Arc<Bell>, _, _, _) =
             Default::default();
         let bell = orders_bell.clone();
         etcd.watch("orders/", move || bell.ring());
         let (host, lease_time) = (settings.host(), settings.lease());
-        Ok(Arc::new(Self {
-            etcd,
-            id,
-            host,
-            lease_time,
-            lease,
-            contact,
-            orders_bell,
-            roster_bell,
-            moved_names,
-            stale_turns,
-        }))
+        Ok(Arc::new(Self { etcd, id, host, lease_time, lease, contact, orders_bell, roster_bell, moved_names, turns }))
     }
 
     /// Renews the lease, or takes a new one. Returns until when that keeps the broker in touch,
@@ -129,24 +114,17 @@ impl Fleet {
     pub fn renew(&self) -> Result<Deadline> {
         let (start, lease) = (Moment::now(), self.lease.load(Ordering::SeqCst));
         if lease == 0 || !self.etcd.renew_lease(lease)? {
-            let (lease, member) = (self.etcd.grant_lease(self.lease_time)?, format!("members/{}", self.id));
-            let joining = self.etcd.put(&member, encode(&Member { host: self.host.clone(), applied: 0 }), 0);
-            self.etcd.run_if(&member, 0, vec![joining])?;
+            let lease = self.etcd.grant_lease(self.lease_time)?;
             self.etcd.run(vec![self.etcd.put(format!("present/{}", self.id), [], lease)])?;
             self.lease.store(lease, Ordering::SeqCst);
         }
-        let stale_turns = self.stale_turns.lock().clone();
-        for key in stale_turns {
-            self.etcd.run(vec![self.etcd.delete(&key)])?;
-            self.stale_turns.lock().retain(|other| *other != key);
-        }
+        self.sweep_turns()?;
         Ok(Deadline::new(start, self.lease_time - MARGIN))
     }
 
     /// Call it once no task has access any more, so that nobody waits for this broker.
-    pub fn leave(&self) {
-        self.contact.end();
-        self.etcd.end_lease(self.lease.load(Ordering::SeqCst));
+    pub fn give_up_lease(&self) {
+        self.etcd.end_lease(self.lease.swap(0, Ordering::SeqCst));
     }
 
     pub fn check_is_in_touch(&self) -> Result<()> {

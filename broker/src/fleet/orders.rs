@@ -10,8 +10,8 @@ use leasefs_schema::TaskName;
 use prost::Message;
 use serde::{Deserialize, Serialize};
 
-use super::etcd::MAX_STEPS;
-use super::{Fleet, Member, decode, encode, last_part};
+use super::members::{Member, Membership};
+use super::{Fleet, decode, encode, last_part};
 use crate::database::{Key, Origin};
 use crate::disk::random_hex;
 use crate::error::{Error, Result};
@@ -52,8 +52,11 @@ pub enum Action {
     Revoke,
     Quarantine,
     Freeze,
-    /// With who asked for it.
-    Thaw(String),
+    /// It lifts no freeze from after `asked_ms`, however late it arrives.
+    Thaw {
+        person: String,
+        asked_ms: u64,
+    },
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -78,11 +81,6 @@ pub struct Backlog {
     pub orders: Vec<(String, Order)>,
     /// The revision of the newest, its own included.
     pub last: Option<i64>,
-}
-
-/// A broker that has just joined has nothing older to apply.
-fn applied(member: &Pair) -> Result<i64> {
-    Ok(decode::<Member>(member)?.applied.max(member.created))
 }
 
 impl Fleet {
@@ -114,7 +112,9 @@ impl Fleet {
             // One that comes back later applies the order before it gives any access.
             let awaited = awaited.get_or_insert_with(|| present.clone());
             awaited.retain(|broker| {
-                last_part(broker) != self.id && !answers.contains_key(&last_part(broker)) && present.contains(broker)
+                last_part(broker) != self.id
+                    && !answers.contains_key(&last_part(broker))
+                    && present.iter().any(|now| (&now.key, now.created) == (&broker.key, broker.created))
             });
             if awaited.is_empty() {
                 return Ok(answers);
@@ -141,7 +141,7 @@ impl Fleet {
             task.set_state(match action {
                 Action::Revoke => v1::TaskState::Revoked,
                 Action::Quarantine => v1::TaskState::Quarantined,
-                Action::Freeze | Action::Thaw(_) => task.state(),
+                Action::Freeze | Action::Thaw { .. } => task.state(),
             });
             report.tasks.push(task);
         }
@@ -149,41 +149,29 @@ impl Fleet {
         Ok(report)
     }
 
-    pub fn backlog(&self) -> Result<Backlog> {
-        let found = self.etcd.run(vec![self.etcd.get(format!("members/{}", self.id)), self.etcd.get("orders/")])?;
-        let removed = || Error::Fleet("this broker was removed from the fleet; restart it to join again".into());
-        let (applied, mut orders) =
-            (applied(found.first().and_then(|own| own.first()).ok_or_else(removed)?)?, found[1..].concat());
-        orders.retain(|order| order.created > applied);
+    /// Gives the order, however long etcd is away, and waits for no answer.
+    pub fn insist(&self, order: &Order) {
+        while self.give(order.clone(), Vec::new()).is_err() && !self.contact.has_ended() {
+            std::thread::sleep(LONGEST_PAUSE);
+        }
+    }
+
+    pub fn backlog(&self, membership: &Membership) -> Result<Backlog> {
+        let mut orders = self.etcd.list_from(b"orders/", membership.applied + 1)?;
         orders.sort_by_key(|order| order.created);
         let mut backlog = Backlog { orders: Vec::new(), last: orders.last().map(|order| order.created) };
         for pair in &orders {
             let Given { by, order } = decode(pair)?;
-            backlog.orders.extend((by != self.id).then(|| (last_part(pair), order)));
+            // Its own labels are added again, in case an older order has cleared them since.
+            backlog
+                .orders
+                .extend((by != self.id || matches!(order, Order::Label { .. })).then(|| (last_part(pair), order)));
         }
         Ok(backlog)
-    }
-
-    pub fn note_applied(&self, applied: i64) -> Result<()> {
-        let member = Member { host: self.host.clone(), applied };
-        self.etcd.run(vec![self.etcd.put(format!("members/{}", self.id), encode(&member), 0)]).map(drop)
     }
 
     pub fn answer(&self, order: &str, report: &Report) -> Result<()> {
         let key = format!("answers/{order}/{}", self.id);
         self.etcd.run(vec![self.etcd.put(key, report.encode_to_vec(), self.lease.load(Ordering::SeqCst))]).map(drop)
-    }
-
-    /// Deletes the orders that all had applied at the last call, by when their answers were read.
-    /// Returns how far all have come now.
-    pub fn sweep_orders(&self, applied_before: i64) -> Result<i64> {
-        let done: Vec<_> =
-            self.etcd.list("orders/")?.into_iter().filter(|order| order.created <= applied_before).collect();
-        for orders in done.chunks(MAX_STEPS / 2) {
-            let keys =
-                orders.iter().flat_map(|order| [order.key.clone(), format!("answers/{}/", last_part(order)).into()]);
-            self.etcd.run(keys.map(|key| self.etcd.delete(key)).collect())?;
-        }
-        self.etcd.list("members/")?.iter().try_fold(i64::MAX, |least, member| Ok(least.min(applied(member)?)))
     }
 }

@@ -25,6 +25,16 @@ pub fn overlap(a: &[String], b: &[String]) -> bool {
 }
 
 impl Fleet {
+    /// A turn of this broker's that nobody uses would bar its stores for as long as the lease lasts.
+    pub(super) fn sweep_turns(&self) -> Result<()> {
+        let mut own = self.etcd.list(format!("turns/{}/", self.id))?;
+        own.retain(|turn| {
+            self.turns.lock().iter().all(|key| key.as_bytes() != turn.key)
+                && turn.lease == self.lease.load(Ordering::SeqCst)
+        });
+        own.iter().try_for_each(|turn| self.etcd.run(vec![self.etcd.delete(&turn.key)]).map(drop))
+    }
+
     /// Waits for all earlier turns at these stores, or above or under them.
     pub fn take_turn(&self, stores: &[String]) -> Result<Turn<'_>> {
         self.check_is_in_touch()?;
@@ -33,7 +43,8 @@ impl Fleet {
         if shared.is_empty() {
             return Ok(turn);
         }
-        let key = turn.key.insert(format!("turns/{}", random_hex()));
+        let key = turn.key.insert(format!("turns/{}/{}", self.id, random_hex()));
+        self.turns.lock().push(key.clone());
         let own = self.etcd.run_if(key, 0, vec![self.etcd.put(&*key, encode(&shared), turn.lease)])?;
         turn.number = own.map_or(0, |own| own.created);
         loop {
@@ -64,9 +75,8 @@ impl Turn<'_> {
 impl Drop for Turn<'_> {
     fn drop(&mut self) {
         let Some(key) = &self.key else { return };
-        // One that stayed would bar the store for as long as the lease is renewed.
-        if self.time_left().is_err() || self.fleet.etcd.run(vec![self.fleet.etcd.delete(key)]).is_err() {
-            self.fleet.stale_turns.lock().push(key.clone());
-        }
+        self.fleet.turns.lock().retain(|other| other != key);
+        // The next renewal sweeps up one that stays.
+        self.time_left().is_ok().then(|| self.fleet.etcd.run(vec![self.fleet.etcd.delete(key)]));
     }
 }

@@ -490,6 +490,20 @@ impl Filesystem for Adapter {
         );
     }
 
+    fn release(
+        &self,
+        _: &Request,
+        _: INodeNo,
+        _: FileHandle,
+        _: OpenFlags,
+        _: Option<LockOwner>,
+        _: bool,
+        reply: ReplyEmpty,
+    ) {
+        reply.ok();
+        self.dispatcher.wait_for_next();
+    }
+
     /// Programs probe with these all the time, as `isatty` does.
     fn ioctl(
         &self,

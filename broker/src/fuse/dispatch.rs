@@ -2,6 +2,7 @@
 
 use std::borrow::Borrow;
 use std::cell::Cell;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::PathBuf;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, OnceLock};
@@ -89,7 +90,8 @@ impl Dispatcher {
     /// For what needs no permission and gets no answer.
     pub fn quietly<T>(&self, action: impl FnOnce(&mut Workspace) -> T) -> Option<T> {
         let mut workspace = self.workspace.lock();
-        (!self.session.is_closed()).then(|| action(&mut workspace))
+        let served = catch_unwind(AssertUnwindSafe(|| (!self.session.is_closed()).then(|| action(&mut workspace))));
+        served.map_err(|_| self.abandon(&mut workspace)).ok()?
     }
 
     pub fn forget(&self, references: impl IntoIterator<Item = (u64, u64)>) {
@@ -199,21 +201,36 @@ impl Dispatcher {
         // Asked under the lock, so that nothing is served after the keeper has listed what to drop.
         let mut workspace = self.workspace.lock();
         workspace.trail.pid = Some(CALLER.get()).filter(|&pid| pid != 0);
-        let stale_before = workspace.stale().len();
-        let outcome = self.session.admit(attempt.is_write_back).and_then(|()| operation(&mut workspace, &mut reply));
-        self.report(&workspace.stale()[stale_before..]);
-        match &outcome {
-            Err(FsError::Quota) if attempt.may_repeat && workspace.may_be_freeing() => return Some(reply),
-            Err(error) => workspace.record_failure(error),
-            Ok(_) => workspace.overlay.tidy(),
-        }
-        // The answer may wait for a slow peer, or hand this core to the caller.
+        let mut stale = Vec::new();
+        let served = catch_unwind(AssertUnwindSafe(|| {
+            let stale_before = workspace.stale().len();
+            let outcome =
+                self.session.admit(attempt.is_write_back).and_then(|()| operation(&mut workspace, &mut reply));
+            stale.extend_from_slice(&workspace.stale()[stale_before..]);
+            match &outcome {
+                Err(FsError::Quota) if attempt.may_repeat && workspace.may_be_freeing() => return None,
+                Err(error) => workspace.record_failure(error),
+                Ok(_) => workspace.overlay.tidy(),
+            }
+            Some(outcome)
+        }));
+        let outcome = served.unwrap_or_else(|_| Some(Err(self.abandon(&mut workspace))));
+        // What is sent may wait for a slow peer, or hand this core to the caller.
         drop(workspace);
+        self.report(&stale);
+        let Some(outcome) = outcome else { return Some(reply) };
         match outcome {
             Ok(value) => answer(reply, value),
             Err(error) => reply.fail(&error),
         }
         None
+    }
+
+    /// After a panic. What is in memory may be half changed, so the task goes on from its journal.
+    fn abandon(&self, workspace: &mut Workspace) -> FsError {
+        workspace.retire();
+        self.session.end("the broker hit a fault in this mount; its log has the details\nWhat the task wrote is kept.");
+        FsError::Cut
     }
 
     /// Keeps the task to its rate, in short sleeps so that a cut never waits for them.
@@ -243,7 +260,7 @@ impl Dispatcher {
 
     fn defer(self: &Arc<Self>, work: impl FnOnce(&Self) + Send + 'static) {
         if self.deferred.load(Ordering::Relaxed) >= MAX_DEFERRED {
-            return work(self);
+            return heavy(|| work(self));
         }
         self.deferred.fetch_add(1, Ordering::Relaxed);
         let this = self.clone();

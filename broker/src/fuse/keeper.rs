@@ -222,9 +222,12 @@ impl Keeper<'_> {
     fn tell_kernel(&self, stale: Vec<Stale>) {
         // These fail only once the mount is gone, and the request thread reports that.
         let sent = stale.iter().try_for_each(|stale| self.invalidate(stale));
-        if let Some((device, confirmations)) = self.relay.as_ref().filter(|_| sent.is_ok() && !stale.is_empty())
-            && (rustix::io::write(device, &CATCH_UP).is_err() || confirmations.recv_timeout(*PATIENCE.end()).is_err())
+        if let Some((device, confirmations)) = self.relay.as_ref().filter(|_| !stale.is_empty())
+            && (sent.is_err()
+                || rustix::io::write(device, &CATCH_UP).is_err()
+                || confirmations.recv_timeout(*PATIENCE.end()).is_err())
         {
+            self.session.is_unconfirmed.store(true, std::sync::atomic::Ordering::SeqCst);
             self.session.end("the mount's kernel does not answer\nWhat the task wrote is kept.");
         }
     }

@@ -6,11 +6,13 @@
 
 mod adapter;
 mod dispatch;
+mod frames;
 mod keeper;
 mod session;
 mod shadow;
 mod spin;
 
 pub use dispatch::Asking;
+pub use frames::is_well_formed;
 pub use keeper::{Peer, Transport, serve};
 pub use session::Session;

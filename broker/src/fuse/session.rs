@@ -37,13 +37,15 @@ pub struct Session {
     /// Nothing is accepted.
     closed: AtomicBool,
     client_told: AtomicBool,
+    /// A relay was lost before its kernel had dropped what it was told to.
+    pub is_unconfirmed: AtomicBool,
     progress: Mutex<Progress>,
     progressed: Condvar,
 }
 
 impl Session {
     pub fn new(socket: UnixStream, lease: Arc<Lease>) -> io::Result<Arc<Self>> {
-        let (ending, drain_ends, closed, client_told, progress, progressed) = Default::default();
+        let (ending, drain_ends, closed, client_told, is_unconfirmed, progress, progressed) = Default::default();
         Ok(Arc::new(Self {
             socket,
             lease,
@@ -52,6 +54,7 @@ impl Session {
             drain_ends,
             closed,
             client_told,
+            is_unconfirmed,
             progress,
             progressed,
         }))
@@ -144,8 +147,8 @@ impl Session {
     }
 
     pub fn finish(&self) {
-        self.close();
         self.progress.lock().finished = true;
+        self.close();
         self.progressed.notify_all();
         // Other holders of the session must not keep the client waiting.
         self.socket.shutdown(std::net::Shutdown::Both).ok();

@@ -181,7 +181,7 @@ impl Crew {
         str::from_utf8(stat[..len].rsplit(|&byte| byte == b')').next()?).ok()?.split(' ').nth(37)?.parse().ok()
     }
 
-    /// It never sleeps in a read, where it could be handed a request out of turn.
+    /// It waits here and not in a read, where it could be handed a request out of turn.
     fn wait_as_shadow(&self) -> bool {
         loop {
             if !self.is_shadows_turn.load(Ordering::Relaxed) {

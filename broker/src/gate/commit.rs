@@ -5,20 +5,22 @@ use std::path::Path;
 use std::sync::Arc;
 
 use ed25519_dalek::SigningKey;
-use leasefs_schema::Mount;
 use leasefs_schema::text::quote_path;
-use parking_lot::{Condvar, Mutex, MutexGuard};
+use parking_lot::MutexGuard;
 
 use super::change_set::{ChangeSet, Conflict};
 use super::check::Submission;
 use super::review::Reviewed;
 use super::shown::Shown;
+use super::turn::{Turn, Turns};
 use super::verdict::{CommitOptions, Evidence, Outcome, judge};
-use super::{Binary, Check, Selection, approval, branch, intent, receipt, task_git, undo_record, upload, write_patch};
+use super::{
+    Binary, Check, Selection, approval, branch, doubts, intent, receipt, task_git, undo_record, upload, write_patch,
+};
 use crate::audit::{Entry, Kind};
 use crate::database::{Database, Receipt};
 use crate::error::{Doing, Error, Result};
-use crate::fleet::{self, Fleet};
+use crate::fleet::Fleet;
 use crate::snapshots;
 use crate::store::StepError;
 use crate::store::remote::Stopped;
@@ -33,10 +35,7 @@ pub struct Gate {
     pub database: Arc<Database>,
     pub shown: Shown,
     check: Check,
-    /// The stores that a commit is writing to.
-    busy_stores: Mutex<Vec<String>>,
-    store_freed: Condvar,
-    fleet: Option<Arc<Fleet>>,
+    pub(super) turns: Turns,
 }
 
 pub struct Gathered {
@@ -44,25 +43,9 @@ pub struct Gathered {
     submission: Option<Submission>,
 }
 
-/// Keeps other commits out of some stores.
-pub(super) struct Turn<'a> {
-    gate: &'a Gate,
-    stores: Vec<String>,
-    /// Keeps those of other hosts out too.
-    in_fleet: Option<fleet::Turn<'a>>,
-}
-
 impl Gate {
     pub fn new(key: SigningKey, database: Arc<Database>, check: Check, fleet: Option<Arc<Fleet>>) -> Self {
-        Self {
-            key,
-            database,
-            check,
-            shown: Shown::default(),
-            busy_stores: Mutex::default(),
-            store_freed: Condvar::new(),
-            fleet,
-        }
+        Self { key, database, check, shown: Shown::default(), turns: Turns::new(fleet) }
     }
 
     pub fn has_interrupted_commit(task_folder: &Path) -> bool {
@@ -78,7 +61,7 @@ impl Gate {
         if !intent::is_pending(&work.task.folder) && !upload::is_pending(&work.task.folder) {
             return Ok(());
         }
-        let turn = self.take_turn_here(&work.authored_mounts());
+        let turn = self.turns.take_here(&work.authored_mounts());
         if let Some(receipt) = intent::recover(work, &self.database)? {
             upload::close(work)?;
             record_landing(work, &receipt);
@@ -108,7 +91,7 @@ impl Gate {
 
     fn finish_upload(&self, work: &mut Work, intent: &upload::Intent) -> Result<()> {
         let reviewed = Reviewed::of(work)?;
-        let turn = self.take_turn(&reviewed.mounts)?;
+        let turn = self.turns.take(&reviewed.mounts)?;
         let mut workspaces = reviewed.lock();
         let mut changes = reviewed.freeze(&mut workspaces, &intent.selection(work))?;
         if !intent.keep_own(&mut changes) {
@@ -133,9 +116,8 @@ impl Gate {
         receipt: Receipt,
         is_everything: bool,
     ) -> Result<Outcome> {
-        let fence = || turn.in_fleet.as_ref().map(fleet::Turn::time_left).transpose();
-        fence().doing(|| "commit, so nothing was changed".into())?;
-        if let Some(number) = turn.in_fleet.as_ref().map(|turn| turn.number).filter(|&number| number > 0) {
+        turn.check()?;
+        if let Some(number) = turn.fencing_number() {
             work.record(Entry {
                 count: Some(number as u64),
                 ..Entry::new(Kind::Commit, "fence").with_detail(&receipt.digest)
@@ -150,7 +132,14 @@ impl Gate {
                 .doing(|| "sync the task".into())?;
             upload::open(work, changes, &receipt)?;
         }
-        let outcome = match upload::publish(work, changes, &receipt, &fence) {
+        let has_files_here =
+            changes.mounts.iter().any(|mount| mount.store.folder().is_some() && !mount.changes.is_empty());
+        let published =
+            upload::publish(work, changes, &receipt, &|| turn.time_left()).and_then(|()| match turn.time_left() {
+                Err(error) if has_files_here => Err(StepError::Failed(Default::default(), error).into()),
+                _ => Ok(()),
+            });
+        let outcome = match published {
             Ok(()) => intent::carry_out(work, &self.database, &changes.mounts, &receipt)
                 .map(|landed| landed.map_err(Stopped::from)),
             stopped => Ok(stopped),
@@ -161,6 +150,7 @@ impl Gate {
             settle(workspaces, changes, is_everything).and_then(|()| intent::close(work))?;
             return Ok(Outcome::Committed(receipt));
         };
+        doubts::note(work, changes, &unsure)?;
         let landed = upload::record_part(work, changes);
         upload::rebase_on_part(workspaces, changes).doing(|| "note what has landed".into())?;
         if let StepError::Changed(path) = &cause {
@@ -257,13 +247,13 @@ impl Gate {
         evidence: Evidence,
     ) -> Result<(Outcome, ChangeSet)> {
         let reviewed = Reviewed::of(work)?;
-        let turn = self.take_turn(&reviewed.mounts)?;
+        let turn = self.turns.take(&reviewed.mounts)?;
         if selection.branch {
             let (mut changes, proposal) = branch::propose(work, &reviewed.workspaces[0], selection)?;
             let outcome = match (judge(work, &self.key, &self.database, &changes, options, evidence)?, proposal) {
                 (Err(outcome), _) => outcome,
                 (Ok(_), None) => Outcome::NothingToCommit,
-                (Ok(receipt), Some(proposal)) => match proposal.land(work)? {
+                (Ok(receipt), Some(proposal)) => match turn.check().and_then(|()| proposal.land(work))? {
                     Err(reason) => Outcome::Conflict(reason),
                     Ok(()) => {
                         self.database.save_receipt(&work.task.id, &receipt).map(|()| Outcome::Committed(receipt))?
@@ -291,28 +281,6 @@ impl Gate {
         work.flush().ok();
         changes.unlanded = task_git::unlanded(work)?;
         Ok((outcome, changes))
-    }
-
-    fn take_turn_here(&self, mounts: &[Mount]) -> Turn<'_> {
-        let stores: Vec<String> = mounts.iter().map(|mount| mount.store.clone()).collect();
-        let mut busy = self.busy_stores.lock();
-        self.store_freed.wait_while(&mut busy, |busy| fleet::overlap(busy, &stores));
-        busy.extend(stores.iter().cloned());
-        Turn { gate: self, stores, in_fleet: None }
-    }
-
-    pub(super) fn take_turn(&self, mounts: &[Mount]) -> Result<Turn<'_>> {
-        let mut turn = self.take_turn_here(mounts);
-        turn.in_fleet = self.fleet.as_ref().map(|fleet| fleet.take_turn(&turn.stores)).transpose()?;
-        Ok(turn)
-    }
-}
-
-impl Drop for Turn<'_> {
-    fn drop(&mut self) {
-        self.in_fleet = None;
-        self.gate.busy_stores.lock().retain(|store| !self.stores.contains(store));
-        self.gate.store_freed.notify_all();
     }
 }
 

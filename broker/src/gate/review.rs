@@ -7,7 +7,7 @@ use leasefs_schema::{Mount, RelPath};
 use parking_lot::{Mutex, MutexGuard};
 
 use super::survey::Survey;
-use super::{ChangeSet, Selection, branch, host_git, task_git};
+use super::{ChangeSet, Selection, branch, doubts, host_git, task_git};
 use crate::error::{Doing, Error, Result};
 use crate::snapshots;
 use crate::task::{SharedWorkspace, Work};
@@ -22,7 +22,8 @@ pub struct Reviewed {
 impl Reviewed {
     pub fn of(work: &mut Work) -> Result<Self> {
         let mounts = work.authored_mounts();
-        let workspaces = mounts.iter().map(|mount| work.workspace(mount)).collect::<Result<_>>()?;
+        let workspaces = mounts.iter().map(|mount| work.workspace(mount)).collect::<Result<Vec<_>>>()?;
+        doubts::clear_up(work, &mounts, &workspaces)?;
         work.collect_mapped_writes()?;
         Ok(Self { mounts, workspaces })
     }

@@ -45,7 +45,7 @@ impl Gate {
         })?;
 
         let reviewed = Reviewed::of(work)?;
-        let _turn = self.take_turn(&reviewed.mounts)?;
+        let turn = self.turns.take(&reviewed.mounts)?;
         let (mut workspaces, mut set) = (reviewed.lock(), ChangeSet::default());
         for (index, (mount, workspace)) in reviewed.mounts.iter().zip(&mut workspaces).enumerate() {
             let label = if index == 0 { String::new() } else { mount.name.clone() };
@@ -81,6 +81,7 @@ impl Gate {
         let message = format!("undo of {}", last.digest);
         let signed = receipt::sign(&self.key, &work.grant.claims, &set, &message, Some(person), &[]);
         let signed = Receipt { id: undoing(&last.id), size: Committed { bytes: 0, deletions: 0 }, ..signed };
+        turn.check()?;
         let outcome = match intent::carry_out(work, &self.database, &set.mounts, &signed)? {
             Ok(()) => {
                 // Until now, these hid what the task had deleted again since its commit.

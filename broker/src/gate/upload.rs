@@ -13,7 +13,7 @@ use parking_lot::MutexGuard;
 use serde::{Deserialize, Serialize};
 
 use super::Selection;
-use super::change_set::{Bytes, Change, ChangeSet, EXECUTABLE_MODE, MountChanges};
+use super::change_set::{Bytes, Change, ChangeSet, EXECUTABLE_MODE, MountChanges, Side};
 use crate::audit::{Entry, Kind};
 use crate::database::Receipt;
 use crate::disk::{self, if_present};
@@ -144,12 +144,15 @@ pub fn rebase_on_part(workspaces: &mut [MutexGuard<Workspace>], changes: &Change
     for (workspace, mount) in workspaces.iter_mut().zip(&changes.mounts) {
         for change in mount.changes.iter().filter(|change| change.has_landed) {
             let Some(new) = change.new.as_ref().filter(|new| !new.is_folder()) else { continue };
-            let version = store::Version { size: new.size, ..Default::default() };
-            let entry = store::Entry::plain(new.kind(), new.mode == EXECUTABLE_MODE, version);
-            workspace.rebase(&change.path, Some(Base { hash: Some(new.hash), ..Base::of(entry) }))?;
+            workspace.rebase(&change.path, Some(landed_base(new)))?;
         }
     }
     Ok(())
+}
+
+pub fn landed_base(file: &Side) -> Base {
+    let version = store::Version { size: file.size, ..Default::default() };
+    Base { hash: Some(file.hash), ..Base::of(store::Entry::plain(file.kind(), file.mode == EXECUTABLE_MODE, version)) }
 }
 
 fn message(work: &Work, receipt: &Receipt) -> String {

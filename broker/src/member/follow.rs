@@ -7,19 +7,24 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use leasefs_proto::v1::Task;
+
 use crate::api::messages;
 use crate::broker::{Acted, Broker};
 use crate::database::{Key, Trust};
-use crate::error::{Error, Result};
-use crate::fleet::{Action, Fleet, Order, Report, Target};
+use crate::disk;
+use crate::error::{Doing, Error, Result};
+use crate::fleet::{Action, Fleet, Membership, Order, Report, Target};
 use crate::lease::Deadline;
 
 const RENEWALS_PER_LEASE: u32 = 5;
+const MAX_REPORTED: usize = 5000;
 const RETRY_PAUSE: Duration = Duration::from_millis(100);
 
 #[derive(Default)]
 pub struct Follower {
-    has_facts: bool,
+    /// The membership for which it has learnt the facts.
+    member_since: i64,
     /// The last renewal, and what it is good for.
     renewed: Option<(Instant, Deadline)>,
     /// The orders that were applied, and that etcd does not know of as such yet.
@@ -42,7 +47,12 @@ impl Follower {
                 if fleet.contact.note_obstacle(obstacle.clone()) {
                     tracing::warn!(obstacle, "the broker is losing touch with its fleet");
                 }
-                RETRY_PAUSE
+                if !fleet.contact.left().is_zero() {
+                    return RETRY_PAUSE;
+                }
+                // The others should not wait for a broker that cannot apply their orders.
+                fleet.give_up_lease();
+                5 * RETRY_PAUSE
             }
         }
     }
@@ -58,26 +68,51 @@ impl Follower {
             Some(renewed) => renewed,
             None => (Instant::now(), fleet.renew()?),
         };
-        if !self.has_facts {
+        let membership = fleet.membership()?;
+        if self.member_since != membership.since {
+            make_up_for_removal(broker, &membership)?;
             learn_facts(broker, fleet)?;
-            self.has_facts = true;
+            self.member_since = membership.since;
         }
-        let backlog = fleet.backlog()?;
+        let backlog = fleet.backlog(&membership)?;
         for (id, order) in backlog.orders {
             if !self.applied.contains(&id) {
                 apply(broker, fleet, id.clone(), order)?;
                 self.applied.insert(id);
             }
         }
-        backlog.last.map(|last| fleet.note_applied(last)).transpose()?;
+        backlog.last.map(|last| fleet.note_applied(&membership, last)).transpose()?;
         self.applied.clear();
         Ok(*self.renewed.insert(renewed))
     }
 }
 
+/// A broker that was removed, or whose etcd was emptied, may have missed a revocation of any task.
+fn make_up_for_removal(broker: &Broker, membership: &Membership) -> Result<()> {
+    let (file, since) = (broker.state.path().join("member-since"), membership.since.to_string());
+    let noting = || format!("use {}", file.display());
+    match disk::if_present(std::fs::read_to_string(&file)).doing(noting)? {
+        Some(earlier) if earlier == since => return Ok(()),
+        Some(_) => {
+            tracing::warn!(
+                "this broker was removed from its fleet and may have missed orders, so its tasks are frozen"
+            );
+            must_last(broker.begin(&Action::Freeze, &Target::All)?)?;
+        }
+        None => {}
+    }
+    disk::replace_durably(&file, since.as_bytes()).doing(noting)
+}
+
+fn must_last(acted: Acted) -> Result<Acted> {
+    if acted.is_saved { Ok(acted) } else { Err(Error::Fleet("an order could not be saved on this host".into())) }
+}
+
 /// What was settled before the broker joined.
 fn learn_facts(broker: &Broker, fleet: &Fleet) -> Result<()> {
-    fleet.keys()?.iter().try_for_each(|key| learn_key(broker, key))?;
+    for key in fleet.keys()? {
+        learn_key(broker, &key)?.map(|target| must_last(broker.begin(&Action::Revoke, &target)?)).transpose()?;
+    }
     let known: HashSet<_> = broker.gate.database.labels()?.into_iter().map(|(path, label, _)| (path, label)).collect();
     let mut news: BTreeMap<_, Vec<_>> = BTreeMap::new();
     for (path, label, from) in fleet.labels()? {
@@ -88,57 +123,50 @@ fn learn_facts(broker: &Broker, fleet: &Fleet) -> Result<()> {
     news.iter().try_for_each(|((label, from), paths)| broker.monitor.add_label(paths, label, from))
 }
 
-fn learn_key(broker: &Broker, key: &Key) -> Result<()> {
+/// Returns the tasks to revoke with it.
+fn learn_key(broker: &Broker, key: &Key) -> Result<Option<Target>> {
     let own = broker.gate.database.keys()?;
-    if own.iter().any(|own| own.id == key.id && own.trust as u8 >= key.trust as u8) {
-        return Ok(());
+    if own.iter().all(|own| own.id != key.id || own.trust < key.trust) {
+        // Two hosts may have given one name to two keys before they were a fleet.
+        let is_taken = own.iter().any(|own| own.name == key.name && own.id != key.id);
+        let suffix = if is_taken { format!("-{:.6}", blake3::hash(key.id.as_bytes()).to_hex()) } else { String::new() };
+        broker.set_trust(&Key { name: key.name.clone() + &suffix, ..key.clone() })?;
     }
-    // Two hosts may have given one name to two keys before they were a fleet.
-    let is_taken = own.iter().any(|own| own.name == key.name && own.id != key.id);
-    let name = if is_taken {
-        format!("{}-{}", key.name, &blake3::hash(key.id.as_bytes()).to_hex()[..6])
-    } else {
-        key.name.clone()
-    };
-    broker.set_trust(&Key { name, ..key.clone() })?;
-    if key.trust == Trust::Revoked {
-        // They may have started since the order to revoke the key's tasks.
-        broker.begin(&Action::Revoke, &Target::Issuer(key.id.clone()))?;
-    }
-    Ok(())
+    Ok((key.trust == Trust::Revoked).then(|| Target::Issuer(key.id.clone())))
 }
 
 /// An error leaves the order to be tried again, and the broker out of touch until then.
 fn apply(broker: &Arc<Broker>, fleet: &Arc<Fleet>, id: String, order: Order) -> Result<()> {
     let path = |bytes: &Vec<u8>| PathBuf::from(OsStr::from_bytes(bytes));
-    match order {
-        Order::Key(key) => learn_key(broker, &key)?,
+    let to_do = match order {
+        Order::Act(action, target) => Some((action, target)),
+        Order::Key(key) => learn_key(broker, &key)?.map(|target| (Action::Revoke, target)),
         Order::Label { paths, label, from } => {
-            broker.monitor.add_label(&Vec::from_iter(paths.iter().map(path)), &label, &from)?
+            broker.monitor.add_label(&Vec::from_iter(paths.iter().map(path)), &label, &from).map(|()| None)?
         }
-        Order::ClearLabels(above) => broker.monitor.clear_under(&path(&above))?,
-        Order::Act(action, target) => match broker.begin(&action, &target) {
-            Err(Error::NoTask(_)) => {}
-            Err(Error::Precondition(fault)) => {
-                return fleet.answer(&id, &Report { unstopped: vec![fault], ..Default::default() });
-            }
-            Ok(Acted { is_saved: false, .. }) => {
-                return Err(Error::Fleet("an order could not be saved on this host".into()));
-            }
-            begun => {
-                let (begun, busy, fleet) = (begun?, broker.busy(), fleet.clone());
-                return super::start("order", move || {
-                    let mut report = messages::report(busy.finish(&action, begun));
-                    report.tasks.iter_mut().for_each(super::publish::keep_what_lasts);
-                    report.unstopped.iter_mut().for_each(|fault| *fault = format!("on {}: {fault}", fleet.host));
-                    report.exports.iter_mut().for_each(|folder| *folder = format!("{}:{folder}", fleet.host));
-                    fleet
-                        .answer(&id, &report)
-                        .unwrap_or_else(|error| tracing::warn!(%error, "an order was not answered"));
-                    fleet.roster_bell.ring();
-                });
-            }
-        },
+        Order::ClearLabels(above) => broker.monitor.clear_under(&path(&above)).map(|()| None)?,
+    };
+    let Some((action, target)) = to_do else { return fleet.answer(&id, &Report::default()) };
+    let begun = match broker.begin(&action, &target) {
+        Err(Error::NoTask(_)) => Acted::default(),
+        Err(Error::Precondition(fault)) => Acted { faults: vec![fault], ..Default::default() },
+        begun => must_last(begun?)?,
+    };
+    let (busy, fleet) = (broker.busy(), fleet.clone());
+    super::start("order", move || {
+        let report = in_brief(messages::report(busy.finish(&action, begun)), &fleet.host);
+        fleet.answer(&id, &report).unwrap_or_else(|error| tracing::warn!(%error, "an order was not answered"));
+        fleet.roster_bell.ring();
+    })
+}
+
+/// It has to fit one value of etcd's.
+fn in_brief(Report { tasks, unstopped, exports, .. }: Report, host: &str) -> Report {
+    let brief = |Task { name, host, state, .. }| Task { name, host, state, ..Default::default() };
+    Report {
+        tasks: tasks.into_iter().rev().take(MAX_REPORTED).rev().map(brief).collect(),
+        unstopped: unstopped.iter().take(MAX_REPORTED / 10).map(|fault| format!("on {host}: {fault}")).collect(),
+        exports: exports.iter().take(MAX_REPORTED / 10).map(|folder| format!("{host}:{folder}")).collect(),
+        broker: String::new(),
     }
-    fleet.answer(&id, &Report::default())
 }

@@ -33,7 +33,8 @@ pub fn join(broker: &Arc<Broker>) -> Result<()> {
 pub fn leave(broker: &Broker) {
     if let Some(fleet) = broker.fleet.as_ref().filter(|fleet| !fleet.contact.left().is_zero()) {
         publish::before_leaving(broker, fleet);
-        fleet.leave();
+        fleet.contact.end();
+        fleet.give_up_lease();
     }
 }
 

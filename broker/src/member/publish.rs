@@ -27,7 +27,7 @@ pub struct Publisher {
 }
 
 /// Leaves out what changes all the time, and what only the task's own host can use.
-pub fn keep_what_lasts(task: &mut v1::Task) {
+fn keep_what_lasts(task: &mut v1::Task) {
     (task.usage, task.progress, task.lapses_ms, task.notice, task.sandbox, task.placeholders) = Default::default();
     task.mounts.retain(|mount| !mount.implicit);
 }
@@ -46,7 +46,7 @@ impl Publisher {
     pub fn round(&mut self, broker: &Broker, fleet: &Fleet) -> Duration {
         if fleet.check_is_in_touch().is_err() {
             self.last_chores = None;
-        } else if let Err(error) = self.publish_tasks(broker, fleet).and_then(|()| self.do_chores(broker, fleet)) {
+        } else if let Err(error) = self.do_chores(broker, fleet).and(self.publish_tasks(broker, fleet)) {
             tracing::debug!(%error, "the fleet was not told the latest");
         }
         INTERVAL
@@ -66,8 +66,11 @@ impl Publisher {
         };
         while let Some(name) = self.due.first() {
             let task = broker.while_none_is_made(|| {
-                let task = broker.existing(vec![task_name(name)?])?.pop().map(|task| describe(&task));
-                task.is_none().then(|| fleet.publish(name, None)).transpose().map(|_| task)
+                match task_name(name).and_then(|name| broker.task(&name)) {
+                    Err(Error::NoTask(_)) => fleet.publish(name, None).map(|()| None),
+                    // One that cannot be loaded keeps its name.
+                    task => Ok(task.ok().map(|task| describe(&task))),
+                }
             })?;
             self.published.remove(name);
             if let Some(task) = task {
@@ -95,7 +98,7 @@ impl Publisher {
         // These were distrusted while the broker was out of touch.
         let shared = fleet.keys()?;
         for key in broker.gate.database.keys()?.iter().filter(|key| key.trust != Trust::Trusted) {
-            if !shared.iter().any(|shared| shared.id == key.id && shared.trust as u8 >= key.trust as u8) {
+            if !shared.iter().any(|shared| shared.id == key.id && shared.trust >= key.trust) {
                 fleet.share_key(key)?;
             }
         }

@@ -12,7 +12,7 @@ use super::Monitor;
 use super::rules::{Response, Rule, Trigger};
 use crate::audit::{Entry, Kind};
 use crate::database::Origin;
-use crate::error::{Doing, Error, Result};
+use crate::error::{Error, Result};
 use crate::time::now_ms;
 
 /// Marks are a stored format: these three, and labels after their prefix.
@@ -155,7 +155,7 @@ impl Subject {
 
     fn record(&self, entry: Entry) -> Result<()> {
         let agent = self.state.lock().agent.clone();
-        self.monitor.audit.record(entry.of(&self.task.name, &agent)).doing(|| "write the audit record".into())
+        self.monitor.audit.attest(entry.of(&self.task.name, &agent))
     }
 
     fn rules_on<'a>(&'a self, label: &'a str) -> impl Iterator<Item = (usize, &'a Rule)> {

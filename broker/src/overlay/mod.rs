@@ -193,13 +193,20 @@ impl Overlay {
     fn change_tree(&mut self, change: impl FnOnce(&mut Tree)) {
         let before = self.tree.usage;
         change(&mut self.tree);
-        self.meter.replace(before, self.tree.usage);
+        if !self.retired {
+            self.meter.replace(before, self.tree.usage);
+        }
     }
 
     /// Takes it off the meter and away from its files, which another instance may now open.
     pub fn retire(&mut self) {
-        self.meter.replace(std::mem::take(&mut self.tree.usage), Usage::default());
-        self.retired = true;
+        if !std::mem::replace(&mut self.retired, true) {
+            self.meter.replace(self.tree.usage, Usage::default());
+        }
+    }
+
+    pub fn is_retired(&self) -> bool {
+        self.retired
     }
 
     pub fn begin_sync(&self) -> Sync {

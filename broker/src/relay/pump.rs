@@ -1,4 +1,4 @@
-//! Moves one mount's frames between its client and its adapter. It only checks their length: what
+//! Moves one mount's frames between its client and its adapter. It only checks their lengths: what
 //! is in them is the adapter's to distrust.
 
 use std::collections::BTreeMap;
@@ -20,12 +20,11 @@ use rustix::io::Errno;
 use rustix::net::{AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType};
 
 use crate::disk::random_bytes;
-use crate::fuse::{Peer, Session, Transport};
+use crate::fuse::{Peer, Session, Transport, is_well_formed};
 
 const ANSWER_TIME: Duration = Duration::from_secs(2);
 /// How long a client gets to take the news that its mount is over.
 const GOODBYE_TIME: Duration = Duration::from_secs(2);
-const REQUEST_HEADER_BYTES: usize = 40;
 
 /// By the hash of the secret that resumes them, so that a lookup's time tells nothing.
 static DOORS: Mutex<BTreeMap<[u8; 32], Arc<Door>>> = Mutex::new(BTreeMap::new());
@@ -148,7 +147,7 @@ impl Pump {
 
     fn deliver(&mut self) -> io::Result<()> {
         self.link.deliver(|kind, payload| match kind {
-            Kind::Fuse if payload.len() >= REQUEST_HEADER_BYTES => {
+            Kind::Fuse if is_well_formed(payload) => {
                 // An adapter that has ended takes nothing more, and the session is about to say why.
                 Ok(rustix::net::send(&self.adapter, payload, SendFlags::DONTWAIT | SendFlags::NOSIGNAL)
                     != Err(Errno::AGAIN))
@@ -167,7 +166,11 @@ impl Pump {
 
     fn take_back(&mut self) -> io::Result<()> {
         rustix::io::read(&self.door.bell, &mut [0; 8])?;
-        let Some((mut wire, given)) = self.door.waiting.lock().take() else { return Ok(()) };
+        // A try that the client has given up on can arrive after a later one.
+        let Some((mut wire, given)) = self.door.waiting.lock().take().filter(|(_, given)| *given >= self.link.given())
+        else {
+            return Ok(());
+        };
         // Nothing more may be taken from the old connection once the count has been told.
         self.link.disconnect();
         match say(&mut wire, Event::Accepted(Accepted { taken: self.link.taken(), ..Default::default() })) {

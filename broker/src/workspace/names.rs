@@ -45,6 +45,11 @@ impl Workspace {
             meta.mode |= if is_folder { SET_GID } else { 0 };
         }
         let ino = self.overlay.new_ino();
+        #[cfg(test)]
+        if name.is_some_and(|name| name.as_bytes() == b"fault") {
+            self.overlay.unfollow(folder, &Name::new(b"kept")?);
+            panic!("a test asked for a fault that leaves the tree half changed");
+        }
         let mut records = vec![Record::Put { ino, meta, body: new.body, tie: Tie::Own { store_mode: None } }];
         if let Some(name) = name {
             records.extend(self.entries_changed(folder, is_folder.into(), time)?);

@@ -18,6 +18,8 @@ use crate::Device;
 
 /// `FORGET`, `INTERRUPT` and `BATCH_FORGET`.
 const UNANSWERED: [u32; 3] = [2, 36, 42];
+/// `READLINK`, `READ`, `WRITE`, `READDIR` and `READDIRPLUS`.
+const CACHING: [u32; 5] = [5, 15, 16, 28, 44];
 const INVALIDATE_INODE: u32 = 2;
 
 pub struct Kernel {
@@ -27,6 +29,8 @@ pub struct Kernel {
     buffer: Box<[u8]>,
     /// The requests that wait for an answer.
     waiting: HashSet<u64>,
+    /// The nodes whose content the kernel may hold.
+    cached: HashSet<[u8; 8]>,
     /// A notification can wait for the answer to a request, so another thread passes those on.
     notifications: Option<Sender<Vec<u8>>>,
     notifier: JoinHandle<()>,
@@ -61,6 +65,7 @@ impl Kernel {
             is_there: true,
             buffer,
             waiting: HashSet::new(),
+            cached: HashSet::new(),
             notifications: Some(notifications),
             notifier,
             caught,
@@ -85,6 +90,7 @@ impl Kernel {
         let request = &self.buffer[..read.ok()?];
         let (opcode, number) = header(request);
         self.waiting.extend((!UNANSWERED.contains(&opcode)).then_some(number));
+        self.cached.extend(request.get(16..).and_then(<[u8]>::first_chunk::<8>).filter(|_| CACHING.contains(&opcode)));
         Some(request)
     }
 
@@ -102,9 +108,15 @@ impl Kernel {
     }
 }
 
-/// A notification that waited for a request would keep this process from ever ending.
+/// Empties the kernel's caches, in case the broker could not. Requests are failed meanwhile, since a
+/// notification that waited for one would keep this process from ever ending.
 impl Drop for Kernel {
     fn drop(&mut self) {
+        for node in std::mem::take(&mut self.cached) {
+            self.pass_on(
+                &[&40u32.to_ne_bytes()[..], &INVALIDATE_INODE.to_ne_bytes(), &[0; 8], &node, &[0; 16]].concat(),
+            );
+        }
         self.notifications = None;
         while !self.notifier.is_finished() {
             while self.next_request().is_some() {}

@@ -35,6 +35,11 @@ impl Relay {
     pub fn open(dialer: Dialer, request: AttachRequest, patience: Duration) -> Result<Self, MountError> {
         let terms = v1::Relay { patience_ms: patience.as_millis() as u32, ..Default::default() };
         let (wire, accepted) = dialer.ask(&AttachRequest { relay: Some(terms.clone()), ..request }, ATTACH_TIME)?;
+        if accepted.resume.is_empty() {
+            return Err(MountError::Ended(
+                "the broker is an older leasefs, which takes no relays\nRun `leasefs stop` on its host.".into(),
+            ));
+        }
         let terms = v1::Relay { resume: accepted.resume, ..terms };
         Ok(Self { dialer, link: Link::new(wire, patience), terms, store: accepted.store })
     }
@@ -42,6 +47,11 @@ impl Relay {
     /// Returns when the broker has ended the mount, which it is asked to once `stop` turns readable.
     pub fn carry(&mut self, device: Device, stop: &UnixStream) -> Result<(), MountError> {
         let mut kernel = Kernel::new(device)?;
+        let outcome = self.pump(&mut kernel, stop);
+        if kernel.is_there { outcome } else { Err(MountError::Unmounted) }
+    }
+
+    fn pump(&mut self, kernel: &mut Kernel, stop: &UnixStream) -> Result<(), MountError> {
         let (mut outcome, mut is_leaving, mut is_over) = (Ok(()), false, false);
         let lost = |cause| {
             MountError::Ended(format!(
@@ -64,7 +74,7 @@ impl Relay {
             if is_over {
                 self.link.push(Kind::Pulse, &[]);
                 self.link.send().ok();
-                return if kernel.is_there { outcome } else { Err(MountError::Unmounted) };
+                return outcome;
             }
             while self.link.has_room()
                 && let Some(request) = kernel.next_request()

@@ -72,6 +72,8 @@ pub struct Link {
     /// The start of a frame.
     input: Vec<u8>,
     buffer: Box<[u8]>,
+    /// The connection may hold more than its socket shows.
+    is_drained: bool,
     last_heard: Instant,
     last_said: Instant,
     last_had_room: Instant,
@@ -96,6 +98,7 @@ impl Link {
             output,
             input,
             buffer: vec![0; 64 << 10].into(),
+            is_drained: false,
             last_heard: now,
             last_said: now,
             last_had_room: now,
@@ -104,6 +107,11 @@ impl Link {
 
     pub fn taken(&self) -> u64 {
         self.taken
+    }
+
+    /// How many frames the peer has taken.
+    pub fn given(&self) -> u64 {
+        self.given
     }
 
     pub fn is_connected(&self) -> bool {
@@ -131,7 +139,7 @@ impl Link {
             return Err(violation("it has forgotten frames"));
         }
         self.note_given(given)?;
-        (self.wire, self.last_heard) = (Some(wire), Instant::now());
+        (self.wire, self.last_heard, self.is_drained) = (Some(wire), Instant::now(), false);
         self.sent.frames.iter().for_each(|(kind, payload)| encode(*kind, self.taken, payload, &mut self.output));
         Ok(())
     }
@@ -169,10 +177,14 @@ impl Link {
 
     /// Reads what the connection has. A cut is no error, until it has lasted too long.
     pub fn receive(&mut self) -> io::Result<()> {
+        self.is_drained = false;
         // A flood of pulses must not keep the caller from its other work.
         for _ in 0..2 * WINDOW / self.buffer.len() {
             match self.wire.as_mut().map(|wire| wire.receive(&mut self.buffer)) {
-                None | Some(Ok(0)) => break,
+                None | Some(Ok(0)) => {
+                    self.is_drained = true;
+                    break;
+                }
                 Some(Ok(len)) => self.input.extend(&self.buffer[..len]),
                 // What has arrived whole can still be taken.
                 Some(Err(_)) => self.wire = None,
@@ -249,7 +261,8 @@ impl Link {
     pub fn wait<const N: usize>(&self, others: [Option<PollFd>; N]) -> io::Result<[bool; N]> {
         let wire = self.wire.as_ref().map(|wire| wire.readiness(!self.output.is_empty()));
         let mut waits: Vec<_> = others.iter().flatten().cloned().chain(wire).collect();
-        let timeout = (self.silence() / 4).try_into().map_err(io::Error::other)?;
+        let timeout =
+            if self.is_drained { self.silence() / 4 } else { Duration::ZERO }.try_into().map_err(io::Error::other)?;
         rustix::io::retry_on_intr(|| rustix::event::poll(&mut waits, Some(&timeout)))?;
         let mut ready = waits.iter().map(|wait| !wait.revents().is_empty());
         Ok(others.map(|other| other.is_some() && ready.next() == Some(true)))

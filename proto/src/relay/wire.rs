@@ -25,6 +25,12 @@ fn for_now(result: io::Result<usize>) -> io::Result<usize> {
     }
 }
 
+impl AsFd for Wire {
+    fn as_fd(&self) -> std::os::fd::BorrowedFd<'_> {
+        self.socket.get_ref().as_fd()
+    }
+}
+
 impl Wire {
     pub fn new(socket: Socket, tls: Option<rustls::Connection>) -> io::Result<Self> {
         socket.set_nonblocking(true)?;
@@ -62,7 +68,7 @@ impl Wire {
 
     pub(super) fn readiness(&self, has_more_to_send: bool) -> PollFd<'_> {
         let output = if has_more_to_send || self.holds_unsent() { PollFlags::OUT } else { PollFlags::empty() };
-        PollFd::from_borrowed_fd(self.socket.get_ref().as_fd(), PollFlags::IN | output)
+        PollFd::new(self, PollFlags::IN | output)
     }
 
     fn wait(&self, has_more_to_send: bool, deadline: Instant) -> io::Result<()> {

@@ -98,7 +98,7 @@ impl Git {
             .env("LC_ALL", "C")
             .envs(self.env.iter().cloned());
         command.args(["--no-replace-objects", "--no-optional-locks"]);
-        for setting in ["core.hooksPath=/dev/null", "core.fsmonitor=false", "log.showSignature=false"] {
+        for setting in ["core.hooksPath=/dev/null", "core.fsmonitor=", "log.showSignature=false"] {
             command.args(["-c", setting]);
         }
         command.args(args);

@@ -17,7 +17,6 @@ use tokio::sync::{OnceCell, Semaphore};
 use super::credentials::{Found, from_profile, variable};
 use super::object::Object;
 use super::transport::Connector;
-use crate::store::remote::Fence;
 use crate::store::settings::{Settings, is_loopback, server_url};
 
 const MAX_TRIES: u32 = 5;
@@ -36,7 +35,7 @@ pub struct Client {
     /// The bucket's own URL.
     pub url: String,
     region: String,
-    is_signed: bool,
+    pub is_signed: bool,
     pub timeout: Duration,
     pub reading_ahead: Semaphore,
     /// What is known of each version of an object, for all views.
@@ -193,33 +192,22 @@ impl Client {
         self.execute(method, url.trim_end_matches('?'), header, body, self.is_signed).await
     }
 
-    /// For a write whose condition not every server heeds. Its signature ends with the commit's turn,
-    /// so the server refuses it if it was held up for longer.
-    pub async fn send_fenced(
+    pub async fn presign(
         &self,
-        fence: Fence<'_>,
         method: Method,
         key: &object_store::path::Path,
         query: &[(&str, &str)],
-        condition: (&'static str, &str),
-        body: String,
-    ) -> Result<String, Fault> {
-        let Some(left) = fence()?.filter(|_| self.is_signed) else {
-            return self.send(method, key.as_ref(), query, Some(condition), body).await;
-        };
-        let (options, lifetime) =
-            (SignedUrlOptions::default().with_query(query.iter().copied()), Duration::from_secs(left.as_secs()));
-        if lifetime.is_zero() {
-            return Err(Fault::Passing("the broker is losing touch with its fleet".into()));
-        }
-        let url = self.s3.signed_url_opts(method.clone(), key, lifetime, &options).await?;
-        if fence()?.is_some_and(|left| left < lifetime) {
-            return Err(Fault::Passing("the broker was held up while it signed".into()));
-        }
-        self.execute(method, url.as_str(), Some(condition), body, false).await
+        (name, value): (&'static str, &str),
+        lifetime: Duration,
+    ) -> Result<url::Url, Fault> {
+        let value = value.parse().map_err(|_| Fault::Lasting("the server gave an ETag that is no header".into()))?;
+        let options = SignedUrlOptions::default()
+            .with_query(query.iter().copied())
+            .with_signed_header(http::HeaderName::from_static(name), value);
+        Ok(self.s3.signed_url_opts(method, key, lifetime, &options).await?)
     }
 
-    async fn execute(
+    pub async fn execute(
         &self,
         method: Method,
         url: &str,

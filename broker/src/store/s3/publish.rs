@@ -4,6 +4,7 @@ use std::cell::RefCell;
 use std::collections::HashSet;
 use std::io;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use futures_util::{StreamExt, TryStreamExt, stream};
 use http::Method;
@@ -37,6 +38,8 @@ struct Publisher<'a> {
     progress: &'a Progress,
     memory: Semaphore,
     fence: Fence<'a>,
+    /// When the signatures end of the fenced requests that got no sure answer.
+    unanswered: RefCell<Vec<Instant>>,
 }
 
 impl Bucket {
@@ -53,7 +56,10 @@ impl Bucket {
                     .await
             };
             let answers = async {
-                put(PutMode::Overwrite).await?;
+                // A bucket may demand a condition on every write. A try whose answer was lost has made it.
+                if let Err(fault @ (Fault::Lasting(_) | Fault::Passing(_))) = put(PutMode::Create).await {
+                    return Err(fault);
+                }
                 let other = UpdateVersion { e_tag: Some("\"00000000000000000000000000000000\"".into()), version: None };
                 for mode in [PutMode::Create, PutMode::Update(other)] {
                     match put(mode).await {
@@ -85,7 +91,13 @@ impl Bucket {
         fence: Fence<'_>,
     ) -> Result<(), Stopped> {
         self.check_conditions().await.map_err(|error| StepError::Failed(RelPath::root(), error))?;
-        let publisher = Publisher { bucket: self, progress, fence, memory: Semaphore::new(BUFFERED_MIB as usize) };
+        let publisher = Publisher {
+            bucket: self,
+            progress,
+            fence,
+            unanswered: RefCell::default(),
+            memory: Semaphore::new(BUFFERED_MIB as usize),
+        };
         let is_file = |kind: Option<Kind>| kind == Some(Kind::File);
         let kinds = |upload: &Upload| (upload.old.map(|old| old.kind), upload.new.as_ref().map(|new| new.kind));
         let files: HashSet<_> =
@@ -122,6 +134,10 @@ impl Bucket {
             };
             stream::iter(phase).for_each_concurrent(PARALLEL_WRITES, &step).await;
         }
+        // One of those could still arrive, so the turn must outlast them.
+        if let Some(end) = publisher.unanswered.take().into_iter().max() {
+            tokio::time::sleep_until(end.into()).await;
+        }
         cause.take().map_or(Ok(()), |cause| Err(Stopped { cause, landed: landed.take(), unsure: unsure.take() }))
     }
 }
@@ -139,14 +155,51 @@ impl Publisher<'_> {
         object.map(Some).ok_or(Fault::Mismatch)
     }
 
+    /// For a write whose condition not every server heeds. In a fleet its signature ends with the
+    /// commit's turn, so the server refuses it if it was held up for longer.
+    async fn send_fenced(
+        &self,
+        method: Method,
+        key: &Key,
+        query: &[(&str, &str)],
+        condition: (&'static str, &str),
+        body: String,
+    ) -> Result<String, Fault> {
+        let client = &self.bucket.client;
+        let Some(left) = (self.fence)()?.filter(|_| client.is_signed) else {
+            return client.send(method, key.as_ref(), query, Some(condition), body).await;
+        };
+        let lifetime = Duration::from_secs(left.as_secs());
+        let url = client.presign(method.clone(), key, query, condition, lifetime).await?;
+        if lifetime.is_zero() || (self.fence)()?.is_some_and(|left| left < lifetime) {
+            return Err(Fault::Passing("the broker is losing touch with its fleet".into()));
+        }
+        let end = Instant::now() + lifetime;
+        self.unanswered.borrow_mut().push(end);
+        let answer = client.execute(method, url.as_str(), Some(condition), body, false).await;
+        self.unanswered.borrow_mut().retain(|other| *other != end || matches!(answer, Err(Fault::Passing(_))));
+        answer
+    }
+
     /// Makes or removes the object that stands for an empty folder.
     async fn mark(&self, method: Method, marker: &str) -> Result<(), Fault> {
         let client = &self.bucket.client;
         let send = async || {
             (self.fence)()?;
-            client.send(method.clone(), marker, &[], None, String::new()).await
+            client
+                .send(
+                    method.clone(),
+                    marker,
+                    &[],
+                    (method == Method::PUT).then_some(("if-none-match", "*")),
+                    String::new(),
+                )
+                .await
         };
-        client.retry(0, &send).await.map(drop)
+        match client.retry(0, &send).await {
+            Ok(_) | Err(Fault::Mismatch) => Ok(()),
+            Err(fault) => Err(fault),
+        }
     }
 
     async fn delete(&self, upload: &Upload<'_>) -> Result<(), Fault> {
@@ -162,8 +215,8 @@ impl Publisher<'_> {
         let delete = async || match client.head(&key).await? {
             None => Ok(()),
             Some(now) if now.stamp.etag != seen.stamp.etag => Err(Fault::Mismatch),
-            Some(_) => client
-                .send_fenced(self.fence, Method::DELETE, &key, &[], ("if-match", &seen.stamp.etag), String::new())
+            Some(_) => self
+                .send_fenced(Method::DELETE, &key, &[], ("if-match", &seen.stamp.etag), String::new())
                 .await
                 .map(drop),
         };
@@ -264,9 +317,7 @@ impl Publisher<'_> {
                 ([("uploadId", id.as_str())], format!("<CompleteMultipartUpload>{parts}</CompleteMultipartUpload>"));
             let condition = etag.as_deref().map_or(("if-none-match", "*"), |etag| ("if-match", etag));
             client
-                .retry(new.size / 1000, || {
-                    client.send_fenced(self.fence, Method::POST, key, &query, condition, body.clone())
-                })
+                .retry(new.size / 1000, || self.send_fenced(Method::POST, key, &query, condition, body.clone()))
                 .await
                 .map(drop)
         };

@@ -1,0 +1,74 @@
+//! Which brokers belong to the fleet, and how far each has come in its orders.
+
+use leasefs_proto::etcd::Pair;
+use serde::{Deserialize, Serialize};
+
+use super::etcd::MAX_STEPS;
+use super::{Fleet, decode, encode, last_part};
+use crate::error::{Error, Result};
+
+/// A broker that is away for more orders than this is removed, so that they need not be kept.
+const MAX_MISSED_ORDERS: usize = 10_000;
+
+#[derive(Serialize, Deserialize)]
+pub(super) struct Member {
+    pub host: String,
+    applied: i64,
+}
+
+pub struct Membership {
+    /// The revision at which the broker joined. If that has changed, it has missed orders.
+    pub since: i64,
+    pub(super) applied: i64,
+    modified: i64,
+}
+
+/// A broker that has just joined has nothing older to apply.
+fn membership(member: &Pair) -> Result<Membership> {
+    let applied = decode::<Member>(member)?.applied.max(member.created);
+    Ok(Membership { since: member.created, applied, modified: member.modified })
+}
+
+impl Fleet {
+    fn write_member(&self, if_modified: i64, applied: i64) -> Result<Membership> {
+        let (key, member) = (format!("members/{}", self.id), Member { host: self.host.clone(), applied });
+        let found = self.etcd.run_if(&key, if_modified, vec![self.etcd.put(&key, encode(&member), 0)])?;
+        membership(&found.ok_or_else(|| Error::Fleet("this broker was just removed from it".into()))?)
+    }
+
+    /// Joins if need be. As a write, it also fails on an etcd that is too full to take an order.
+    pub fn membership(&self) -> Result<Membership> {
+        self.write_member(0, 0)
+    }
+
+    pub fn note_applied(&self, membership: &Membership, applied: i64) -> Result<()> {
+        self.write_member(membership.modified, applied).map(drop)
+    }
+
+    /// Deletes the orders that all had applied at the last call, by when their answers were read.
+    /// Returns how far all have come now.
+    pub fn sweep_orders(&self, applied_before: i64) -> Result<i64> {
+        let (done, open): (Vec<_>, Vec<_>) =
+            self.etcd.list("orders/")?.into_iter().partition(|order| order.created <= applied_before);
+        for orders in done.chunks(MAX_STEPS / 2) {
+            let keys =
+                orders.iter().flat_map(|order| [order.key.clone(), format!("answers/{}/", last_part(order)).into()]);
+            self.etcd.run(keys.map(|key| self.etcd.delete(key)).collect())?;
+        }
+        let (present, mut least): (Vec<_>, _) = (self.etcd.list("present/")?.iter().map(last_part).collect(), i64::MAX);
+        for member in self.etcd.list("members/")? {
+            let applied = membership(&member)?.applied;
+            if !present.contains(&last_part(&member))
+                && open.iter().filter(|order| order.created > applied).count() > MAX_MISSED_ORDERS
+            {
+                self.etcd.run_if(
+                    &String::from_utf8_lossy(&member.key),
+                    member.modified,
+                    vec![self.etcd.delete(&member.key)],
+                )?;
+            }
+            least = least.min(applied);
+        }
+        Ok(if least == i64::MAX { 0 } else { least })
+    }
+}
