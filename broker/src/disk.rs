@@ -36,6 +36,11 @@ pub fn rename_durably(from: &Path, to: &Path) -> io::Result<()> {
     sync_parent(to)
 }
 
+/// It may be gone already.
+pub fn remove_durably(path: &Path) -> io::Result<()> {
+    if_present(fs::remove_file(path))?.map_or(Ok(()), |()| sync_parent(path))
+}
+
 pub fn sync_parent(path: &Path) -> io::Result<()> {
     path.parent().map_or(Ok(()), sync_folder)
 }

@@ -123,8 +123,12 @@ impl Terms {
     }
 
     pub fn freeze(&mut self) {
-        let now = Moment::now();
-        self.freeze = Some(Deadline::new(now, self.freeze.map_or(FREEZING_TIME, |earlier| earlier.left_at(now))));
+        self.freeze.get_or_insert(Deadline::new(Moment::now(), FREEZING_TIME));
+    }
+
+    /// For a task whose processes have been stopped already.
+    pub fn freeze_at_once(&mut self) {
+        self.freeze = Some(Deadline::new(Moment::now(), Duration::ZERO));
     }
 
     pub fn starting_now(manifest: &Manifest) -> Self {

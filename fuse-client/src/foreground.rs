@@ -15,8 +15,8 @@ use crate::device::unmount;
 use crate::relay::{Dialer, Relay};
 use crate::{Attachment, Device, MountError, Owner};
 
-/// More than any token, so that a wrong file is refused without being read to its end.
-const MAX_TOKEN_FILE_BYTES: u64 = 5 << 20;
+/// A little more than any token, so that a wrong file is refused without being read to its end.
+const MAX_TOKEN_FILE_BYTES: u64 = (4 << 20) + 4096;
 
 #[derive(clap::Args)]
 pub struct MountArgs {
@@ -52,6 +52,10 @@ pub struct MountArgs {
 pub fn read_token(file: &Path) -> Result<String, MountError> {
     File::open(file)
         .and_then(|opened| io::read_to_string(opened.take(MAX_TOKEN_FILE_BYTES)))
+        .and_then(|text| match text.len() as u64 {
+            MAX_TOKEN_FILE_BYTES => Err(io::Error::other("a token has at most 4 MiB")),
+            _ => Ok(text),
+        })
         .map_err(|cause| MountError::TokenFile { file: file.into(), cause })
 }
 

@@ -6,15 +6,16 @@ fn example(name: &str) -> String {
     quoted(&repository().join("examples").join(name).to_string_lossy())
 }
 
-fn in_a_container(runtime: &str) {
+fn in_a_container(runtime: &str, cgroups: &str) {
     let world = World::with_repository("echo 1 | tee a gone");
     let engine = format!(
         "podman --root $WORLD/c --runroot $WORLD/c --tmpdir $WORLD/c --storage-driver vfs --events-backend none --cgroup-manager cgroupfs {runtime}"
     );
     let work = "test ! -e .env; echo 2 >>a; rm gone; git commit -qam inside; git log --format=%s | xargs";
+    // crun refuses a machine that has both versions of cgroups mounted.
     let ran = world.sh(&format!(
         "echo SECRET >.env; mkdir $WORLD/image; ln -s usr/{{bin,lib,lib64}} $WORLD/image
-        ENGINE=\"{engine}\" unshare --mount {} t --cgroups disabled --ulimit nofile=1024 --ulimit nproc=1024 -v /usr:/usr:ro -v ~/.gitconfig:/root/.gitconfig -e HOME=/root --rootfs $WORLD/image sh -ec '{work}'",
+        ENGINE=\"{engine}\" unshare --mount sh -c 'umount /sys/fs/cgroup/unified; exec \"$0\" \"$@\"' {} t --cgroups {cgroups} --ulimit nofile=1024 --ulimit nproc=1024 -v /usr:/usr:ro -v ~/.gitconfig:/root/.gitconfig -e HOME=/root --rootfs $WORLD/image sh -ec '{work}'",
         example("container.sh")
     ));
     assert_eq!(ran.ok(), "inside first\n");
@@ -23,12 +24,12 @@ fn in_a_container(runtime: &str) {
 
 #[test]
 fn podman_runs_a_task() {
-    in_a_container("--runtime crun");
+    in_a_container("--runtime crun", "disabled");
 }
 
 #[test]
 fn gvisor_runs_a_task() {
-    in_a_container("--runtime runsc --runtime-flag ignore-cgroups --runtime-flag network=none");
+    in_a_container("--runtime runsc --runtime-flag ignore-cgroups --runtime-flag network=none", "no-conmon");
 }
 
 #[test]
@@ -37,7 +38,7 @@ fn the_unit_and_the_kubernetes_objects_are_valid() {
     world
         .sh(&format!(
             "sed \"s|/usr/bin/|$WORLD/bin/|\" {} >leasefs.service; systemd-analyze verify ./leasefs.service 2>&1 | is ''
-            {} --strict {} | grep -c 'INFO.*Validated' | is 3",
+            {} --strict {} 2>&1 | grep -c 'INFO.*passed' | is 3",
             example("leasefs.service"),
             tool("python/bin/kubernetes-validate"),
             example("kubernetes.yaml")

@@ -81,12 +81,17 @@ impl Model {
 
     fn take(&mut self, world: &World, step: Step, random: &mut Rng) -> Option<()> {
         let (at, name) = (world.root().join("mnt"), format!("s{}", random.u32(..)));
-        let command = |command: &str| (world.sh(&format!("leasefs {command}")).code == 0).then_some(());
+        let command = |command: &str| {
+            let ran = world.sh(&format!("leasefs {command}"));
+            let is_cut_short =
+                ["went away", "cannot talk to the broker"].iter().any(|reason| ran.stderr.contains(reason));
+            assert!(ran.code == 0 || is_cut_short, "{command}: {ran:?}");
+            (ran.code == 0).then_some(())
+        };
         match step {
             Step::Write => (0..30).try_for_each(|_| self.write(&at, random, 9000))?,
             Step::Churn => (0..30).try_for_each(|_| self.write(&at, random, 600_000))?,
             Step::Snapshot => {
-                self.snapshot.take().map_or(Some(()), |(old, _)| command(&format!("snapshot t {old} --delete")))?;
                 command(&format!("snapshot t {name}"))?;
                 self.snapshot = Some((name, self.task[0].clone()));
             }
@@ -133,6 +138,10 @@ fn survive(world: &World, rounds: u64, syncs: bool, after_kill: impl Fn()) {
             4 => &[Step::Write, Step::Commit],
             _ => &[Step::Write, Step::Commit, Step::Undo],
         };
+        if steps.contains(&Step::Snapshot) {
+            world.sh("for name in $(leasefs snapshot t | awk 'NR > 1 { print $1 }'); do leasefs snapshot t $name --delete; done").ok();
+            model.snapshot = None;
+        }
         let (&last, before) = steps.split_last().unwrap();
         before.iter().for_each(|&step| {
             model.take(world, step, &mut random).unwrap_or_else(|| panic!("{step:?} failed in round {round}"))
@@ -155,6 +164,8 @@ fn survive(world: &World, rounds: u64, syncs: bool, after_kill: impl Fn()) {
         // A command that came after the kill has started another.
         world.broker_pid().inspect(|_| world.kill_broker());
         after_kill();
+        // Like a write, a snapshot is safe from a power cut only some time later.
+        model.snapshot.take_if(|_| syncs);
     }
     println!("of {rounds} kills, these cut a step short: {cut_short:?}");
     assert!(cut_short.len() >= 4, "{cut_short:?}");

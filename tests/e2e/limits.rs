@@ -51,7 +51,8 @@ for depth in range(3000):
 try: open("n" * 256, "w")
 except OSError as error: print(errno.errorcode[error.errno])
 os.chdir("/".join([".."] * 48)); open("f", "w")' | xargs | is '2048 ENAMETOOLONG ENAMETOOLONG'
-        leasefs diff t --name-status | grep -c /f$ | is 1; leasefs commit t; find . -type d | wc -l | is 2049; leasefs undo t; ls -A | is ''"#,
+        fails 4,050 leasefs commit t; leasefs discard t $(printf d/%.0s {1..2020}) &>/dev/null
+        leasefs commit t >/dev/null; find . -name f | wc -c | is 4004; leasefs undo t; ls -A | is ''"#,
     );
 }
 

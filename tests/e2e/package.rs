@@ -6,7 +6,7 @@ use crate::world::{World, quoted, repository};
 fn the_package_does_the_main_job_for_an_ordinary_user() {
     let world = World::new();
     let as_user = "set -e; cd; command -v leasefs; git init -q project; cd project; echo 1 | tee a .env >/dev/null; trap 'leasefs stop' EXIT
-        leasefs run --name t -- sh -c 'echo 2 >a; ls -A | xargs'; cat a; leasefs commit t; cat a; leasefs doctor >/dev/null";
+        leasefs run --name t -- sh -c 'echo 2 >a; ls -A | xargs'; cat a; leasefs commit t >/dev/null; cat a; leasefs doctor >/dev/null";
     let script = format!(
         "cd $WORLD; package=$({}/packaging/deb . bin/leasefs); mount -t tmpfs none dev
         for folder in usr etc var; do mkdir dev/$folder{{,.work}}; mount -t overlay overlay -o lowerdir=/$folder,upperdir=dev/$folder,workdir=dev/$folder.work /$folder; done

@@ -63,7 +63,12 @@ impl Broker {
 
     /// Pauses the tasks, in a moment, until they are thawed.
     pub(super) fn begin_freeze(&self, tasks: &[Arc<Task>]) -> Result<()> {
-        let saved: Vec<_> = tasks.iter().map(|task| self.change_terms(task, Terms::freeze)).collect();
+        let saved: Vec<_> = tasks
+            .iter()
+            .map(|task| {
+                self.change_terms(task, if task.lease.check().is_ok() { Terms::freeze } else { Terms::freeze_at_once })
+            })
+            .collect();
         tasks.iter().for_each(|task| self.record_ending(task, Entry::new(Kind::Revocation, "freeze")));
         saved.into_iter().collect()
     }

@@ -15,7 +15,8 @@ use super::shown::Shown;
 use super::turn::{Turn, Turns};
 use super::verdict::{CommitOptions, Evidence, Outcome, judge};
 use super::{
-    Binary, Check, Selection, approval, branch, doubts, intent, receipt, task_git, undo_record, upload, write_patch,
+    Binary, Check, Selection, approval, branch, doubts, intent, receipt, task_git, undo_record, undoing, upload,
+    write_patch,
 };
 use crate::audit::{Entry, Kind};
 use crate::database::{Database, Receipt};
@@ -58,7 +59,10 @@ impl Gate {
 
     /// Finishes or clears away a commit that a crash or an error interrupted.
     pub fn recover(&self, work: &mut Work) -> Result<()> {
-        if !intent::is_pending(&work.task.folder) && !upload::is_pending(&work.task.folder) {
+        if [intent::is_pending, upload::is_pending, undoing::is_pending]
+            .iter()
+            .all(|is_pending| !is_pending(&work.task.folder))
+        {
             return Ok(());
         }
         let turn = self.turns.take_here(&work.authored_mounts());
@@ -70,7 +74,10 @@ impl Gate {
             let mut changes = reviewed.freeze(&mut workspaces, &Selection::default())?;
             changes.mounts.iter_mut().for_each(|mount| mount.changes.clear());
             settle(&mut workspaces, &changes, false)?;
-            intent::close(work)?;
+            undoing::end(work).and_then(|()| intent::close(work))?;
+        } else if undoing::is_pending(&work.task.folder) {
+            let reviewed = Reviewed::of(work)?;
+            undoing::call_off(work, &mut reviewed.lock())?;
         }
         drop(turn);
         if let Some(intent) = upload::Intent::load(work)? {

@@ -68,7 +68,7 @@ pub fn clear_up(work: &Work, mounts: &[Mount], workspaces: &[SharedWorkspace]) -
         Ok(workspace.lock().overlay.begin_sync().run()?)
     };
     if !doubts.is_empty() && mounts.iter().zip(workspaces).try_for_each(look).is_ok() {
-        fs::remove_file(file(work)).doing(|| "note what has landed".into())?;
+        disk::remove_durably(&file(work)).doing(|| "note what has landed".into())?;
     }
     Ok(())
 }

@@ -119,11 +119,14 @@ pub fn close(work: &Work) -> Result<()> {
 }
 
 fn remove(intent: &Path) -> Result<()> {
-    fs::remove_file(intent).and_then(|()| disk::sync_parent(intent)).doing(|| "close the commit".into())
+    disk::remove_durably(intent).doing(|| "close the commit".into())
 }
 
+/// Durably, since nothing would remove them once the plan is gone.
 fn clean_up<'a>(mut plans: impl Iterator<Item = (&'a Folder, &'a Plan)>) -> Result<()> {
-    plans.try_for_each(|(store, plan)| plan.clean_up(store)).doing(|| "remove the commit's temporary files".into())
+    plans
+        .try_for_each(|(store, plan)| plan.clean_up(store).and_then(|()| plan.sync(store, false)))
+        .doing(|| "remove the commit's temporary files".into())
 }
 
 fn edit<'a>(mount: &'a MountChanges, change: &'a Change, progress: &'a Progress) -> Edit<'a> {

@@ -27,6 +27,7 @@ mod task_git;
 mod turn;
 mod undo;
 mod undo_record;
+mod undoing;
 mod upload;
 mod verdict;
 

@@ -8,12 +8,15 @@ use std::fs;
 use std::os::unix::ffi::OsStringExt;
 use std::path::Path;
 
+use leasefs_schema::RelPath;
+use parking_lot::MutexGuard;
+
 use super::change_set::{Bytes, Change, ChangeSet, Conflict, MountChanges, Side, git_mode};
 use super::commit::record_landing;
 use super::compare::side_on_host;
 use super::review::Reviewed;
 use super::undo_record::{self, Landed};
-use super::{Gate, Outcome, intent, receipt};
+use super::{Gate, Outcome, intent, receipt, undoing};
 use crate::audit::{self, Kind::Commit};
 use crate::database::{Committed, Receipt};
 use crate::error::{Doing, Error, FsResult, Result};
@@ -26,7 +29,7 @@ use crate::time::Time;
 use crate::workspace::{MAX_KEPT_BYTES, Workspace};
 
 /// An undo's receipt is known by this id, so a commit is undone exactly when that exists.
-fn undoing(id: &str) -> String {
+fn undo_id(id: &str) -> String {
     blake3::hash(id.as_bytes()).to_hex()[..32].into()
 }
 
@@ -34,9 +37,9 @@ impl Gate {
     pub fn undo(&self, work: &mut Work, person: &str) -> Result<(Outcome, ChangeSet)> {
         let (task, receipts) = (&work.task.name, self.database.receipts(&work.task.id)?);
         let ids: HashSet<_> = receipts.iter().map(|receipt| receipt.id.clone()).collect();
-        let undos: HashSet<_> = ids.iter().map(|id| undoing(id)).collect();
+        let undos: HashSet<_> = ids.iter().map(|id| undo_id(id)).collect();
         let last =
-            receipts.iter().rfind(|receipt| !undos.contains(&receipt.id) && !ids.contains(&undoing(&receipt.id)));
+            receipts.iter().rfind(|receipt| !undos.contains(&receipt.id) && !ids.contains(&undo_id(&receipt.id)));
         let last = last.ok_or_else(|| Error::Precondition(format!("task {task} has no commit to undo")))?;
         let record = undo_record::load(work, &last.id).ok_or_else(|| {
             Error::Precondition(format!(
@@ -61,28 +64,36 @@ impl Gate {
         }
 
         let pending = reviewed.freeze(&mut workspaces, &Default::default())?;
-        for ((workspace, mount), pending) in workspaces.iter_mut().zip(&set.mounts).zip(&pending.mounts) {
-            for change in mount.changes.iter().rev() {
-                let path = mount.store.host_path(&change.path);
-                work.record(audit::Entry::new(Commit, "undo").at(&path, None).with_detail(&last.digest[..12]))?;
-                // A version that conflicts does not come from what landed, so it keeps its own base.
-                if pending.change(&change.path).is_none_or(|pending| pending.conflict.is_none()) {
-                    let returned =
-                        base_of(workspace, mount, change).and_then(|base| workspace.rebase(&change.path, base));
-                    returned.doing(|| format!("take {} back into task {task}", change.path))?;
-                }
-            }
-            let mut moves =
-                mount.changes.iter().filter_map(|change| Some((change.renamed_from.as_ref()?, &change.path)));
-            moves.try_for_each(|(from, to)| workspace.note_move(from, to)).doing(|| "update the task".into())?;
-            workspace.overlay.begin_sync().run().doing(|| "sync the task".into())?;
-        }
-        set.mounts.iter_mut().flat_map(|mount| &mut mount.changes).for_each(|change| change.renamed_from = None);
         let message = format!("undo of {}", last.digest);
+        let moves: Vec<Vec<_>> = set
+            .mounts
+            .iter_mut()
+            .map(|mount| {
+                mount
+                    .changes
+                    .iter_mut()
+                    .filter_map(|change| Some((change.renamed_from.take()?, change.path.clone())))
+                    .collect()
+            })
+            .collect();
         let signed = receipt::sign(&self.key, &work.grant.claims, &set, &message, Some(person), &[]);
-        let signed = Receipt { id: undoing(&last.id), size: Committed { bytes: 0, deletions: 0 }, ..signed };
-        turn.check()?;
-        let outcome = match intent::carry_out(work, &self.database, &set.mounts, &signed)? {
+        let signed = Receipt { id: undo_id(&last.id), size: Committed { bytes: 0, deletions: 0 }, ..signed };
+        for (mount, change) in
+            set.mounts.iter().flat_map(|mount| mount.changes.iter().rev().map(move |change| (mount, change)))
+        {
+            let path = mount.store.host_path(&change.path);
+            work.record(audit::Entry::new(Commit, "undo").at(&path, None).with_detail(&last.digest[..12]))?;
+        }
+        let landed = take_back(work, &mut workspaces, &set, &pending, &moves)
+            .and_then(|()| turn.check())
+            .and_then(|()| intent::carry_out(work, &self.database, &set.mounts, &signed));
+        if !matches!(landed, Ok(Ok(())))
+            && undoing::is_pending(&work.task.folder)
+            && !intent::is_pending(&work.task.folder)
+        {
+            undoing::call_off(work, &mut workspaces)?;
+        }
+        let outcome = match landed? {
             Ok(()) => {
                 // Until now, these hid what the task had deleted again since its commit.
                 for (workspace, mount) in workspaces.iter_mut().zip(&set.mounts) {
@@ -91,7 +102,7 @@ impl Gate {
                         .try_for_each(|change| workspace.forget_base(&change.path))
                         .doing(|| "update the task".into())?;
                 }
-                intent::close(work)?;
+                undoing::end(work).and_then(|()| intent::close(work))?;
                 record_landing(work, &signed);
                 undo_record::forget(work, &last.id);
                 Outcome::Committed(signed)
@@ -104,6 +115,32 @@ impl Gate {
         work.flush().ok();
         Ok((outcome, set))
     }
+}
+
+/// Makes what landed the task's work again. `moves` has each mount's files that count as moved.
+fn take_back(
+    work: &Work,
+    workspaces: &mut [MutexGuard<Workspace>],
+    set: &ChangeSet,
+    pending: &ChangeSet,
+    moves: &[Vec<(RelPath, RelPath)>],
+) -> Result<()> {
+    let mut returning = Vec::new();
+    for (mount, pending) in set.mounts.iter().zip(&pending.mounts) {
+        // A version that conflicts does not come from what landed, so it keeps its own base.
+        let returns = |change: &&Change| pending.change(&change.path).is_none_or(|pending| pending.conflict.is_none());
+        returning.push(mount.changes.iter().rev().filter(returns).collect());
+    }
+    undoing::begin(work, &returning)?;
+    for (((workspace, mount), changes), moves) in workspaces.iter_mut().zip(&set.mounts).zip(returning).zip(moves) {
+        for change in changes {
+            let returned = base_of(workspace, mount, change).and_then(|base| workspace.rebase(&change.path, base));
+            returned.doing(|| format!("take {} back into task {}", change.path, work.task.name))?;
+        }
+        moves.iter().try_for_each(|(from, to)| workspace.note_move(from, to)).doing(|| "update the task".into())?;
+        workspace.overlay.begin_sync().run().doing(|| "sync the task".into())?;
+    }
+    Ok(())
 }
 
 /// What the store will have, as the base of the work that returns.

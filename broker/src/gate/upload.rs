@@ -75,10 +75,7 @@ pub fn open(work: &Work, changes: &ChangeSet, receipt: &Receipt) -> Result<()> {
 }
 
 pub fn close(work: &Work) -> Result<()> {
-    let path = file(&work.task.folder);
-    let removed =
-        if_present(fs::remove_file(&path)).and_then(|removed| removed.map_or(Ok(()), |()| disk::sync_parent(&path)));
-    removed.doing(|| "close the commit".into())
+    disk::remove_durably(&file(&work.task.folder)).doing(|| "close the commit".into())
 }
 
 impl Intent {

@@ -5,7 +5,7 @@ use rustix::io::Errno;
 
 use super::{Stale, Workspace};
 use crate::error::FsResult;
-use crate::overlay::{Base, Body, CHUNK_BYTES, Content, Ino, Meta, ROOT, Record};
+use crate::overlay::{Base, Body, CHUNK_BYTES, Content, Ino, Meta, Node, ROOT, Record};
 use crate::time::Time;
 
 impl Workspace {
@@ -72,11 +72,23 @@ impl Workspace {
     /// The node that the task sees at `path` now.
     pub fn resolve(&mut self, path: &RelPath) -> FsResult<Option<Ino>> {
         let mut at = ROOT;
-        for name in path.components() {
+        let mut names = path.components().peekable();
+        while let Some(name) = names.next() {
             if !self.overlay.node(at)?.is_folder() {
                 return Ok(None);
             }
             let name = Name::new(name)?;
+            // A folder that leads to a change is there whatever the store has.
+            let known = self
+                .overlay
+                .node(at)?
+                .entries
+                .get(&name)
+                .filter(|_| names.peek().is_some() && !self.is_concealed(at, &name));
+            if let Some(folder) = known.filter(|&ino| self.overlay.node(ino).is_ok_and(Node::is_journaled)) {
+                at = folder;
+                continue;
+            }
             self.refresh(at, &name)?;
             let Some(child) = self.child(at, &name)? else { return Ok(None) };
             at = child;

@@ -16,7 +16,7 @@ impl Workspace {
         self.deleted.remove(path);
         if self.overlay.find(path).is_some() {
             let is_own = |above: &RelPath| self.overlay.find(above).is_some_and(|(_, node)| node.is_own());
-            let own_folders: Vec<RelPath> = path.ancestors().filter(is_own).collect();
+            let own_folders: Vec<RelPath> = path.ancestors().take_while(is_own).collect();
             own_folders.iter().rev().try_for_each(|folder| self.settle_one(folder, None))?;
         }
         self.settle_one(path, hash)

@@ -37,6 +37,12 @@ pub struct Staging<'a> {
     writes: BTreeMap<RelPath, (RelPath, Option<Edit<'a>>)>,
 }
 
+fn too_deep(path: &RelPath) -> io::Error {
+    io::Error::other(format!(
+        "a path of over 4,050 bytes leaves no room for a temporary name: {path}\nMove or discard it in the task."
+    ))
+}
+
 impl<'a> Staging<'a> {
     /// Works out the steps for `edits`, which are sorted by path. Writes nothing.
     pub fn new(store: &'a Folder, commit_id: &str, edits: Vec<Edit<'a>>) -> io::Result<Self> {
@@ -44,7 +50,7 @@ impl<'a> Staging<'a> {
         let mut temporary_in = |folder: &RelPath| {
             serial += 1;
             let name = Name::new(format!(".leasefs-commit-{commit_id}-{serial}").as_bytes());
-            name.and_then(|name| folder.join(&name)).map_err(io::Error::other)
+            name.and_then(|name| folder.join(&name)).map_err(|_| too_deep(folder))
         };
         let was_folder = |edit: &Edit| edit.old.is_some_and(|old| old.kind == Kind::Folder);
         let going: FxHashSet<&RelPath> = edits.iter().filter(|edit| was_folder(edit)).map(|edit| edit.path).collect();
@@ -78,7 +84,7 @@ impl<'a> Staging<'a> {
                 let parent = path.parent().unwrap_or_default();
                 let staged = match &staged_folders[&parent] {
                     Some(folder) => {
-                        RelPath::new(&[folder.as_bytes(), path.file_name()].join(&b'/')).map_err(io::Error::other)?
+                        RelPath::new(&[folder.as_bytes(), path.file_name()].join(&b'/')).map_err(|_| too_deep(&path))?
                     }
                     None if edit.is_none() && store.stat(&path)?.is_some() => {
                         staged_folders.insert(path, None);
