@@ -39,10 +39,14 @@ const LARGE: [Row; 3] = [
 const BUILDS: [Row; 4] = [
     row("clean `cargo build`", "cd rust; PATH=$RUST:$PATH cargo build -q --offline", "rust/target/debug/sample"),
     row("`make -j2` of Lua", "make -s -j2 -C lua", "cksum lua/liblua.a"),
-    row("NetworkX's class tests", "cd python; python3 -m pytest -q networkx/classes | grep -o '[0-9]* passed'", ":"),
     row(
-        "`npm ci` of 12,000 files",
-        "cd node; npm ci --silent --offline --ignore-scripts --no-audit --cache $WORLD/npm",
+        "595 tests of NetworkX",
+        "cd python; PYTHONHASHSEED=0 python3 -m pytest -q networkx/{readwrite,algorithms/{tree,components,traversal,shortest_paths}} | grep -o '[0-9]* passed'",
+        ":",
+    ),
+    row(
+        "`npm ci` of 11,600 files",
+        "cd node; npm ci --silent --offline --cache $WORLD/npm",
         "tar -cf - --sort=name --mtime=@0 -C node node_modules | cksum",
     ),
 ];

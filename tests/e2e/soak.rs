@@ -1,22 +1,22 @@
 //! Fifty tasks at a time come and go. `LEASEFS_SOAK_SECONDS` sets for how long.
 
 use std::fs;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use crate::world::{World, campaign, eventually, quoted};
 
 /// One task's life, which ends in one of six ways.
 const LIFE: &str = r#"
-    t=t$1; work="git status -s; cat src/*; mkdir -p own/$1; seq 9999 >own/$1/$RANDOM; rm -f src/$((RANDOM % 50)); sleep $((RANDOM % 4 + 1))"
+    t=t$1; life=$((RANDOM % $2 + 2)); work="git status -s; cat src/*; mkdir -p own/$1; seq 9999 >own/$1/$RANDOM; rm -f src/$((RANDOM % 50)); sleep $life"
     case $((RANDOM % 6)) in
         0) leasefs run --name $t -- sh -c "$work"; leasefs commit $t own/$1; leasefs undo $t || : ;;
         1) leasefs run --name $t --allow-host site.test -- sh -c "$work"; leasefs snapshot $t s; leasefs fork $t $t-twin; leasefs discard $t-twin ;;
-        2) leasefs grant --name $t >../$t.token; leasefs run --token-file ../$t.token -- sh -c "$work; sleep 99" & sleep 2; leasefs revoke $t; wait ;;
-        3) leasefs grant --name $t >../$t.token; leasefs run --token-file ../$t.token -- sh -c "$work; sleep 99" & sleep 2; kill -9 $!; wait ;;
+        2) leasefs grant --name $t >../$t.token; leasefs run --token-file ../$t.token -- sh -c "$work; sleep 99" & sleep $life; leasefs revoke $t; wait ;;
+        3) leasefs grant --name $t >../$t.token; leasefs run --token-file ../$t.token -- sh -c "$work; sleep 99" & sleep $life; kill -9 $!; wait ;;
         *) leasefs grant --name $t >../$t.token; mkdir -p ../$t; leasefs mount $( ((RANDOM % 2)) && echo --relay) --token-file ../$t.token ../$t &
            until mountpoint -q ../$t; do sleep 0.1; done; (cd ../$t; sh -c "$work"); kill $!; wait $! ;;
     esac
-    leasefs discard $t; sleep $((RANDOM % $2))"#;
+    leasefs discard $t"#;
 
 /// Descriptors, threads, mounts, files in the state folder, and KiB of memory.
 fn level(world: &World) -> [usize; 5] {
@@ -41,16 +41,17 @@ fn what_tasks_take_comes_back() {
         "for lane in {{1..50}}; do (until ((SECONDS > {seconds})); do bash -e -c {} life $lane {} &>../$lane.log || {{ tail -3 ../$lane.log >&2; exit 1; }}
         echo; done) & spawned+=($!); done; join",
         quoted(LIFE),
-        1 + seconds / 100
+        3 + seconds / 40
     );
     let lives = world.sh(&live).ok().len();
-    let (mut after, start) = (level(&world), Instant::now());
+    let mut after = before;
     // Threads that served calls stay for ten seconds, and memory goes back every thirty.
     let memory_slack = if seconds > 60 { 16 << 10 } else { 128 << 10 };
     std::thread::sleep(Duration::from_secs(if seconds > 60 { 65 } else { 0 }));
     eventually("the broker to be back at its level", || {
         after = level(&world);
-        (start.elapsed().as_millis() % 5000 < 30).then(|| println!("{before:?}, now {after:?}"));
+        println!("{before:?}, now {after:?}");
+        std::thread::sleep(Duration::from_secs(1));
         after[..4].iter().zip(before).all(|(after, before)| *after <= before) && after[4] <= before[4] + memory_slack
     });
     println!(
