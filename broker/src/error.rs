@@ -77,7 +77,9 @@ pub enum Error {
     Aborted(String),
     #[error("task {task} is on host {host}\nUse another name, or run this there.")]
     Elsewhere { task: String, host: String },
-    #[error("cannot reach the fleet: {0}\nCheck etcd, and `[fleet]` in the broker's config.")]
+    #[error(
+        "cannot reach the fleet: {0}\nCheck etcd, and the URLs and certificates under `[fleet]` in the broker's config."
+    )]
     Fleet(String),
     #[error("cannot {action}: {cause}")]
     Failed { action: String, cause: Box<dyn std::error::Error + Send + Sync> },

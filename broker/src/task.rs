@@ -244,7 +244,7 @@ impl Task {
             return Ok(());
         }
         Err(Error::Precondition(format!(
-            "the mount of task {name} does not answer\nEnd it, or run `leasefs revoke {name}`, and try again."
+            "the mount of task {name} does not answer\nTry again once it has ended, as a relay that was cut does by itself. `leasefs revoke {name}` ends it for good."
         )))
     }
 
@@ -268,7 +268,7 @@ impl Task {
             if !(session.is_leaving() && session.wait_until_finished(deadline)) {
                 let name = &self.name;
                 return Err(Error::Precondition(format!(
-                    "task {name} is mounted already\nEach of its mounts serves one sandbox at a time. End that one first."
+                    "task {name} is mounted already\nEach of its mounts serves one sandbox at a time. End that one first. A relay that was cut or killed ends when its `--patience` does."
                 )));
             }
         }

@@ -18,7 +18,7 @@ pub enum MountError {
     #[error("cannot talk to the broker: {0}")]
     Broker(#[from] io::Error),
     #[error(
-        "cannot reach the broker at {address}: {cause}\nCheck that it runs, and the `[relay]` table of its config."
+        "cannot reach the broker at {address}: {cause}\nCheck that it runs and listens there. With TLS, its certificate must name that host and be signed by --ca."
     )]
     Unreachable { address: String, cause: io::Error },
     #[error("a broker over TLS has to be checked\nName the authority that signed its certificate, with --ca FILE.")]

@@ -29,7 +29,7 @@ fn tasks_are_listed_frozen_and_revoked_from_any_host() {
     let can_read = || file.read_at(&mut [0], 0).is_ok();
     assert!(can_read());
     comes_to_list(a, "^t +mounted .* b:s3://bucket/top");
-    a.sh("fails 'task t is on host b' leasefs grant --name t; fails 'no task named none' leasefs revoke none; leasefs freeze t").exits(0).says("t on b");
+    a.sh("fails 'task t is on host b' leasefs grant --name t; fails 'is on host b' leasefs diff t; fails 'no task named none' leasefs revoke none; leasefs freeze t").exits(0).says("t on b");
     assert!(!can_read());
     c.sh("leasefs thaw t").ok();
     assert!(can_read());
@@ -38,8 +38,10 @@ fn tasks_are_listed_frozen_and_revoked_from_any_host() {
     // One that is away applies it before it serves again.
     c.sh("leasefs stop").ok();
     comes_to_list(a, "^v +cut off");
-    a.sh("leasefs revoke v").exits(0).says("v on c");
+    a.sh("leasefs revoke v; leasefs ls | grep -E '^v +revoked'; leasefs grant --name u; fails 'on host b' leasefs grant --name t").exits(0).says("v on c");
     c.sh("fails revoked leasefs run --name v -- true; leasefs discard v").ok();
+    b.sh("mkdir ../copy; cp $LEASEFS_HOME/{broker.key,config.toml} ../copy; export LEASEFS_HOME=../copy; leasefs ls; sleep 1.5; leasefs stop").ok();
+    b.sh("fails 'copy of this state folder' leasefs grant --name w").ok();
     eventually("the name to be free", || a.sh("leasefs grant --name v").code == 0);
 }
 

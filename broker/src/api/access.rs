@@ -145,7 +145,11 @@ fn act(call: &Call, action: &Action, target: &Target) -> Result<Report> {
 
 fn act_wholly(call: &Call, action: &Action, target: &Target) -> Result<Vec<v1::Task>> {
     let Report { tasks, unstopped, .. } = act(call, action, target)?;
-    if unstopped.is_empty() { Ok(tasks) } else { Err(Error::Precondition(unstopped.join("\n"))) }
+    if unstopped.is_empty() {
+        return Ok(tasks);
+    }
+    let names: Vec<_> = tasks.iter().map(|task| task.name.as_str()).collect();
+    Err(Error::Precondition(format!("{}\nIt was done to these: {}", unstopped.join("\n"), names.join(", "))))
 }
 
 pub fn freeze(call: &Call, request: v1::FreezeRequest) -> Result<v1::FreezeResponse> {

@@ -91,7 +91,12 @@ impl Call {
     }
 
     pub(super) fn conclude<T>(&self, outcome: Result<T>) -> Result<T, Status> {
-        let outcome = outcome.map_err(Status::from);
+        let outcome = outcome.map_err(|error| match (&error, &self.fleet) {
+            (Error::NoTask(task), Some(fleet)) => {
+                fleet.host_of(task).map_or(error, |(task, host)| Error::Elsewhere { task, host }).into()
+            }
+            _ => Status::from(error),
+        });
         METRICS.count_call(self.method, outcome.as_ref().map_or_else(Status::code, |_| Code::Ok), self.start.elapsed());
         outcome
     }

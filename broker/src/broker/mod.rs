@@ -107,7 +107,7 @@ impl Broker {
             .transpose()?;
         let (monitor, orders) =
             Monitor::open(config.rules.clone(), config.labels.clone(), database.clone(), audit.clone(), fleet.clone())?;
-        let stores = Stores::new(&state, config.cache_bytes.0).into();
+        let stores = Stores::new(&state, config.cache_bytes.0, |path| Ok(Config::load(path)?.stores)).into();
         let broker = Arc::new(Self {
             services: Services {
                 state,

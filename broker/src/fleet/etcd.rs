@@ -35,6 +35,7 @@ static RUNTIME: LazyLock<Runtime> = LazyLock::new(|| {
 });
 
 pub struct Etcd {
+    urls: Vec<String>,
     members: Vec<Channel>,
     preferred: AtomicUsize,
     /// Keys are given and returned without it.
@@ -59,7 +60,8 @@ impl Etcd {
                 .keep_alive_timeout(CALL_TIME)
                 .connect_lazy()
         };
-        Self { members: endpoints.into_iter().map(connect).collect(), preferred: 0.into(), prefix }
+        let urls = endpoints.iter().map(|endpoint| endpoint.uri().to_string()).collect();
+        Self { urls, members: endpoints.into_iter().map(connect).collect(), preferred: 0.into(), prefix }
     }
 
     fn call<T, F: Future<Output = Result<T, Status>>>(&self, call: impl Fn(Channel) -> F) -> Result<T> {
@@ -80,7 +82,8 @@ impl Etcd {
             );
             if is_lasting || start.elapsed() > CALL_TIME {
                 let cause = std::iter::successors(std::error::Error::source(&status), |error| error.source()).last();
-                return Err(Error::Fleet(cause.map_or_else(|| status.message().into(), ToString::to_string)));
+                let cause = cause.map_or_else(|| status.message().into(), ToString::to_string);
+                return Err(Error::Fleet(format!("{}: {cause}", self.urls[index])));
             }
             self.preferred.store((index + 1) % self.members.len(), Ordering::Relaxed);
             tries += 1;

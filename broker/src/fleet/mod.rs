@@ -118,6 +118,14 @@ impl Fleet {
             self.etcd.run(vec![self.etcd.put(format!("present/{}", self.id), [], lease)])?;
             self.lease.store(lease, Ordering::SeqCst);
         }
+        let (present, lease) = (self.etcd.list(format!("present/{}", self.id))?, self.lease.load(Ordering::SeqCst));
+        if present.iter().any(|broker| broker.lease != lease) {
+            // Each would take the other's progress through the orders for its own.
+            self.contact.end();
+            return Err(Error::Fleet(
+                "another broker has joined with a copy of this state folder; give each a new one".into(),
+            ));
+        }
         self.sweep_turns()?;
         Ok(Deadline::new(start, self.lease_time - MARGIN))
     }

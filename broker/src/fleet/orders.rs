@@ -141,8 +141,12 @@ impl Fleet {
             task.set_state(match action {
                 Action::Revoke => v1::TaskState::Revoked,
                 Action::Quarantine => v1::TaskState::Quarantined,
+                Action::Freeze if task.state() == v1::TaskState::CutOff => v1::TaskState::Frozen,
                 Action::Freeze | Action::Thaw { .. } => task.state(),
             });
+            if task.state() != v1::TaskState::CutOff {
+                self.foretell(&task)?;
+            }
             report.tasks.push(task);
         }
         answers.into_values().for_each(|answer| report.absorb(answer));

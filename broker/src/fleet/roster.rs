@@ -4,6 +4,7 @@ use std::collections::HashSet;
 
 use leasefs_proto::etcd::Pair;
 use leasefs_proto::v1::{self, TaskState};
+use leasefs_schema::TaskName;
 use prost::Message;
 
 use super::{Fleet, Target, last_part};
@@ -31,7 +32,11 @@ impl Fleet {
         let mut modified = 0;
         loop {
             match self.etcd.run_if(&key, modified, vec![step.clone()])? {
-                Some(pair) if listing(&pair).broker != self.id => return Ok(Some(listing(&pair).task.host)),
+                Some(pair)
+                    if listing(&pair).broker != self.id && (task.is_none() || self.keeps_name(&listing(&pair))?) =>
+                {
+                    return Ok(Some(listing(&pair).task.host));
+                }
                 found if found.as_ref().map(|pair| &pair.value) == value.as_ref() => return Ok(None),
                 found => modified = found.map_or(0, |pair| pair.modified),
             }
@@ -57,6 +62,25 @@ impl Fleet {
     /// `None` gives the name up.
     pub fn publish(&self, name: &str, task: Option<&v1::Task>) -> Result<()> {
         self.set_entry(name, task).map(drop)
+    }
+
+    /// The name and the host, if another broker has this task and that is quick to find out.
+    pub fn host_of(&self, name: &TaskName) -> Option<(String, String)> {
+        let found = (!self.contact.left().is_zero()).then(|| self.others_tasks(&Target::Task(name.clone()), |_| true));
+        found?.ok()?.pop().map(|task| (task.name, task.host))
+    }
+
+    /// Shows a task as its broker will have it when it is back.
+    pub(super) fn foretell(&self, task: &v1::Task) -> Result<()> {
+        let key = format!("tasks/{}", task.name);
+        let Some(pair) = self.etcd.list(&key)?.pop() else { return Ok(()) };
+        let value = Listing { task: task.clone(), ..listing(&pair) }.encode_to_vec();
+        self.etcd.run_if(&key, pair.modified, vec![self.etcd.put(&key, value, 0)]).map(drop)
+    }
+
+    /// A revoked task of a broker that is away, perhaps for good, does not keep its name.
+    fn keeps_name(&self, Listing { broker, task }: &Listing) -> Result<bool> {
+        Ok(task.state() != TaskState::Revoked || !self.etcd.list(format!("present/{broker}"))?.is_empty())
     }
 
     pub fn own_names(&self) -> Result<Vec<String>> {

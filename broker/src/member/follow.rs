@@ -10,6 +10,7 @@ use std::time::{Duration, Instant};
 use leasefs_proto::v1::Task;
 
 use crate::api::messages;
+use crate::audit::{Entry, Kind};
 use crate::broker::{Acted, Broker};
 use crate::database::{Key, Trust};
 use crate::disk;
@@ -70,7 +71,7 @@ impl Follower {
         };
         let membership = fleet.membership()?;
         if self.member_since != membership.since {
-            make_up_for_removal(broker, &membership)?;
+            make_up_for_removal(broker, fleet, &membership)?;
             learn_facts(broker, fleet)?;
             self.member_since = membership.since;
         }
@@ -88,7 +89,7 @@ impl Follower {
 }
 
 /// A broker that was removed, or whose etcd was emptied, may have missed a revocation of any task.
-fn make_up_for_removal(broker: &Broker, membership: &Membership) -> Result<()> {
+fn make_up_for_removal(broker: &Broker, fleet: &Fleet, membership: &Membership) -> Result<()> {
     let (file, since) = (broker.state.path().join("member-since"), membership.since.to_string());
     let noting = || format!("use {}", file.display());
     match disk::if_present(std::fs::read_to_string(&file)).doing(noting)? {
@@ -97,7 +98,14 @@ fn make_up_for_removal(broker: &Broker, membership: &Membership) -> Result<()> {
             tracing::warn!(
                 "this broker was removed from its fleet and may have missed orders, so its tasks are frozen"
             );
-            must_last(broker.begin(&Action::Freeze, &Target::All)?)?;
+            for task in must_last(broker.begin(&Action::Freeze, &Target::All)?)?.tasks {
+                task.grant().record(
+                    &broker.audit,
+                    Entry::new(Kind::Alert, "freeze")
+                        .because("the broker missed orders of its fleet, and the task may have been revoked"),
+                )?;
+                fleet.note_moved(task.name.as_str());
+            }
         }
         None => {}
     }

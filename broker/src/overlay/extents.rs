@@ -30,6 +30,14 @@ impl Content {
         self.size
     }
 
+    pub(super) fn is_sound(&self) -> bool {
+        let end = self
+            .extents
+            .iter()
+            .try_fold(0, |end, (&at, extent)| at.checked_add(extent.len.into()).filter(|_| at >= end));
+        end.is_some_and(|end| end <= self.size) && self.size <= crate::quota::MAX_FILE_BYTES
+    }
+
     pub fn extent_count(&self) -> usize {
         self.extents.len()
     }

@@ -42,7 +42,10 @@ impl Journal {
             return if never_written { Ok(journal) } else { Err(unknown_format()) };
         };
         while let Some((payload, after)) = split_frame(rest) {
-            if !replay(postcard::from_bytes(payload).map_err(|_| unknown_format())?) {
+            let records = postcard::from_bytes::<Vec<Record>>(payload)
+                .ok()
+                .filter(|records| records.iter().all(Record::is_sound));
+            if !replay(records.ok_or_else(unknown_format)?) {
                 break;
             }
             rest = after;
@@ -165,6 +168,6 @@ fn split_frame(bytes: &[u8]) -> Option<(&[u8], &[u8])> {
     (!payload.is_empty() && crc32fast::hash(payload) == u32::from_le_bytes(*checksum)).then_some((payload, rest))
 }
 
-fn unknown_format() -> io::Error {
+pub(super) fn unknown_format() -> io::Error {
     io::Error::new(io::ErrorKind::InvalidData, "its journal is damaged, or was written by a newer leasefs")
 }

@@ -90,6 +90,9 @@ impl Overlay {
             complete
         })?;
         tree.drop_unreachable();
+        if !tree.is_a_tree() {
+            return Err(journal::unknown_format());
+        }
         meter.replace(Usage::default(), tree.usage);
         let journal_limit = reclaim::journal_limit(&tree, slack);
         let (unreclaimable, unchecked_room, synced_names) = (0, 0, None);
@@ -231,5 +234,28 @@ impl Sync {
             folder.ancestors().take(4).try_for_each(disk::sync_folder)?;
         }
         self.journal.as_ref().map_or(Ok(()), |journal| journal.sync_data())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::store::Kind;
+
+    #[test]
+    fn a_journal_that_no_broker_could_have_written_is_refused_untouched() {
+        let root = Entry::plain(Kind::Folder, false, Default::default());
+        let impossible = [
+            Record::Link { folder: ROOT, name: Name::new(b"itself").unwrap(), ino: ROOT },
+            Record::Write { ino: 2, at: u64::MAX, extent: Extent { segment: 0, offset: 0, len: 1 } },
+        ];
+        for record in impossible {
+            let folder = tempfile::tempdir().unwrap();
+            let mut journal = Journal::open(folder.path(), |_| true).unwrap();
+            journal.append(&[record]).unwrap();
+            let opened = Overlay::open(folder.path(), &root, Meter::new(Default::default(), Usage::default(), None));
+            assert!(opened.is_err_and(|error| error.to_string().contains("damaged")));
+            assert_eq!(folder.path().join("journal").metadata().unwrap().len(), journal.len());
+        }
     }
 }

@@ -4,6 +4,7 @@ use leasefs_schema::{Name, RelPath};
 use serde::{Deserialize, Serialize};
 
 use super::extents::{Content, Extent};
+use crate::quota::MAX_FILE_BYTES;
 use crate::store::{Entry, Kind, Version};
 use crate::time::Time;
 
@@ -82,6 +83,19 @@ pub enum Record {
 }
 
 impl Record {
+    /// Whether its numbers are ones that a broker could have written.
+    pub(super) fn is_sound(&self) -> bool {
+        match self {
+            Self::Put { ino, body, .. } => {
+                *ino < u64::MAX && if let Body::File(content) = body { content.is_sound() } else { true }
+            }
+            Self::Write { at, extent, .. } => at.saturating_add(extent.len.into()) <= MAX_FILE_BYTES,
+            Self::Resize { size, .. } => *size <= MAX_FILE_BYTES,
+            Self::Displace { base, .. } => base.content.iter().all(Content::is_sound),
+            _ => true,
+        }
+    }
+
     pub fn extents(&self) -> Vec<&Extent> {
         match self {
             Self::Put { body: Body::File(content), .. } => content.extents().collect(),

@@ -325,6 +325,11 @@ impl Tree {
         unreachable.into_iter().for_each(|ino| self.remove(ino));
     }
 
+    /// Whether no folder lies in two others, and so perhaps in itself.
+    pub(super) fn is_a_tree(&self) -> bool {
+        self.nodes().all(|(ino, node)| node.entries.is_empty() || node.links.len() == usize::from(ino != ROOT))
+    }
+
     /// The fewest records that rebuild this tree.
     pub(super) fn records(&self) -> impl Iterator<Item = Record> {
         let journaled = || self.nodes().filter(|(_, node)| node.is_journaled());

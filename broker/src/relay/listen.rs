@@ -82,7 +82,7 @@ fn bind(address: &Address, state: &Path) -> io::Result<Socket> {
         Address::Unix(path) => {
             let path = state.join(path);
             if path.symlink_metadata().is_ok_and(|found| !found.file_type().is_socket()) {
-                return Err(io::ErrorKind::AlreadyExists.into());
+                return Err(io::Error::other("a file that is no socket exists there; choose another path"));
             }
             let listener = leasefs_proto::socket::bind(&path)?;
             // A token guards it.

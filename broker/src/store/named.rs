@@ -1,6 +1,6 @@
 //! Opens the store of a mount: a folder, or one that the broker's config names.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -14,7 +14,6 @@ use super::git::{Mirror, Tree};
 use super::s3::{Bucket, Client};
 use super::settings::{Address, Settings, key_prefix};
 use super::{Folder, Identity, SharedStore};
-use crate::config::Config;
 use crate::state::StateFolder;
 
 pub const EPHEMERAL: &str = ephemeral::NAME;
@@ -25,7 +24,11 @@ enum Connection {
     Repository(Arc<Mirror>),
 }
 
+/// Reads the stores in the config at a path.
+type ReadConfig = fn(&Path) -> crate::error::Result<BTreeMap<String, Settings>>;
+
 pub struct Stores {
+    read_config: ReadConfig,
     state: StateFolder,
     cache: Arc<Cache>,
     /// By name, each with the settings that it was made for.
@@ -33,8 +36,9 @@ pub struct Stores {
 }
 
 impl Stores {
-    pub fn new(state: &StateFolder, cache_bytes: u64) -> Self {
+    pub fn new(state: &StateFolder, cache_bytes: u64, read_config: ReadConfig) -> Self {
         Self {
+            read_config,
             state: state.clone(),
             cache: Cache::new(state.path().join("cache"), cache_bytes).into(),
             connections: Mutex::default(),
@@ -43,7 +47,7 @@ impl Stores {
 
     /// The config is read each time, so a new store or key needs no restart.
     pub fn settings(&self, name: &str) -> io::Result<Option<Settings>> {
-        Ok(Config::load(&self.state.config()).map_err(io::Error::other)?.stores.remove(name))
+        Ok((self.read_config)(&self.state.config()).map_err(io::Error::other)?.remove(name))
     }
 
     /// The URL of what a mount of the named store shows. The error is a key of the mount, and its problem.

@@ -59,7 +59,7 @@ fn examine_host(seccomp: Option<&Path>) -> Vec<Value> {
             landlock.ok_or("it needs Linux 5.19, with `landlock` in the kernel's lsm= list".into()),
         ),
         check(
-            "a sandbox starts, with FUSE and user namespaces",
+            "a task is granted and its sandbox starts",
             probes.as_ref().map(|_| String::new()).map_err(ToString::to_string),
         ),
     ];
