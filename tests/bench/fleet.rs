@@ -8,7 +8,7 @@ use crate::figures::{print_rounds, timed};
 use crate::hosts::Hosts;
 use crate::process::cpu_milliseconds;
 
-const TASKS: usize = 300;
+const TASKS: usize = 10_000;
 
 pub fn report(rounds: usize) {
     let hosts = Hosts::with_lease("10s", "seq 1000 | split -l1", "");
@@ -26,13 +26,25 @@ pub fn report(rounds: usize) {
             ("`revoke` on another host, until its 1,000 cached files are dropped, ms", revoke),
         ]
     });
-    c.sh(&format!("for t in {{1..{TASKS}}}; do leasefs grant --name many$t; done; sleep 2")).ok();
-    print_rounds(rounds, |_| vec![("`ls` of 300 tasks on another host, ms", timed(a, "leasefs ls").0)]);
+    let stored = || hosts.metric(0, "etcd_mvcc_db_total_size_in_use_in_bytes").unwrap();
+    let before = stored();
+    for (world, host) in [(b, "b"), (c, "c")] {
+        world.sh(&format!("seq {} | xargs -P4 -I@ leasefs grant --name {host}@ >/dev/null; sleep 2", TASKS / 2)).ok();
+    }
+    println!(
+        "| etcd's data for each of 10,000 tasks, with its history, bytes | {:.0} |",
+        (stored() - before) / TASKS as f64
+    );
+    print_rounds(rounds, |_| {
+        let (time, list) = timed(a, "leasefs ls");
+        assert!(list.lines().count() > TASKS);
+        vec![("`ls` of them on a third host, ms", time)]
+    });
     let etcd = || hosts.members.iter().map(|member| cpu_milliseconds(Pid::from_child(member))).sum::<f64>();
     let (broker, before) = (a.broker_pid().unwrap(), etcd());
     let own = cpu_milliseconds(broker);
     std::thread::sleep(Duration::from_secs(10));
     println!("| CPU time of an idle broker in 10 s, ms | {:.0} |", cpu_milliseconds(broker) - own);
     println!("| and of the three members, ms | {:.0} |", etcd() - before);
-    println!("| `revoke --all` of the 300, ms | {:.0} |", timed(a, "leasefs revoke --all").0);
+    println!("| `revoke --all` of the 10,000, ms | {:.0} |", timed(a, "leasefs revoke --all").0);
 }

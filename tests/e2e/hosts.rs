@@ -46,18 +46,17 @@ impl Hosts {
         hosts
     }
 
+    /// `None` while the member does not answer.
+    pub fn metric(&self, member: usize, name: &str) -> Option<f64> {
+        let ask = format!("curl -sm 1 127.0.0.1:{}/metrics | sed -n 's/^{name} //p'", self.ports[member]);
+        self.server.world.sh(&ask).stdout.trim().parse().ok()
+    }
+
     /// Waits until one member leads, and returns its index.
     pub fn leader(&self) -> usize {
-        let leads = |port: &u16| {
-            self.server
-                .world
-                .sh(&format!("curl -sm 1 127.0.0.1:{port}/metrics | grep -x 'etcd_server_is_leader 1'"))
-                .code
-                == 0
-        };
         let mut leaders = Vec::new();
         eventually("etcd to have a leader", || {
-            leaders = (0..3).filter(|&index| leads(&self.ports[index])).collect();
+            leaders = (0..3).filter(|&index| self.metric(index, "etcd_server_is_leader") == Some(1.0)).collect();
             leaders.len() == 1
         });
         leaders[0]

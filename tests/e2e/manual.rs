@@ -4,6 +4,7 @@
 //! it prints. Each block starts in an empty folder.
 
 use std::fs;
+use std::path::PathBuf;
 
 use crate::world::{World, repository};
 
@@ -11,9 +12,13 @@ fn blocks<'a>(page: &'a str, language: &'a str) -> impl Iterator<Item = &'a str>
     page.split("```").skip(1).step_by(2).filter_map(move |block| block.strip_prefix(language)?.strip_prefix('\n'))
 }
 
-fn pages() -> Vec<String> {
+fn page_paths() -> impl Iterator<Item = PathBuf> {
     let docs = fs::read_dir(repository().join("docs")).unwrap().map(|entry| entry.unwrap().path());
-    docs.chain([repository().join("README.md")]).map(|path| fs::read_to_string(path).unwrap()).collect()
+    docs.chain(["README.md", "ARCHITECTURE.md", "CHANGELOG.md"].map(|name| repository().join(name)))
+}
+
+fn pages() -> Vec<String> {
+    page_paths().map(|path| fs::read_to_string(path).unwrap()).collect()
 }
 
 #[test]
@@ -69,5 +74,24 @@ fn example_configs_are_accepted() {
         let world = World::new();
         world.configure(config);
         world.sh("leasefs ls").ok();
+    }
+}
+
+#[test]
+fn links_lead_to_pages_and_headings_that_exist() {
+    for path in page_paths() {
+        let page = fs::read_to_string(&path).unwrap();
+        let links = page.split("```").step_by(2).flat_map(|text| text.split("](").skip(1));
+        for link in links.filter_map(|rest| rest.split(')').next()).filter(|link| !link.contains("://")) {
+            let (file, anchor) = link.split_once('#').unwrap_or((link, ""));
+            let target = if file.is_empty() { path.clone() } else { path.with_file_name(file) };
+            let has_heading = || {
+                let text = fs::read_to_string(&target).unwrap().to_lowercase().replace(['`', ',', ':'], "");
+                text.lines()
+                    .filter_map(|line| line.split_once("# "))
+                    .any(|(_, title)| title.replace(' ', "-") == anchor)
+            };
+            assert!(target.exists() && (anchor.is_empty() || has_heading()), "{}: {link}", path.display());
+        }
     }
 }

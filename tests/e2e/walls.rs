@@ -109,7 +109,7 @@ fn each_probe_of_the_doctors_notices_a_missing_wall() {
     assert_eq!(failures(&world, "leasefs doctor --seccomp $WORLD/open.json"), ["cannot trace a neighbour process"]);
     let mut closed = World::of(Some(40_004));
     closed.env.push(("FUSE_MODE".into(), "600".into()));
-    closed.sh("leasefs doctor").exits(1).says("FAILED a sandbox starts").says("/dev/fuse");
+    closed.sh("leasefs doctor").exits(1).says("FAILED a task is granted and its sandbox starts").says("/dev/fuse");
 
     // With no wall at all, in namespaces that keep the probes from the real host.
     let internet = Internet::new();

@@ -5,6 +5,7 @@ use serde::{Deserialize, Serialize};
 
 use super::etcd::MAX_STEPS;
 use super::{Fleet, decode, encode, last_part};
+use crate::disk::random_hex;
 use crate::error::{Error, Result};
 
 /// A broker that is away for more orders than this is removed, so that they need not be kept.
@@ -13,36 +14,37 @@ const MAX_MISSED_ORDERS: usize = 10_000;
 #[derive(Serialize, Deserialize)]
 pub(super) struct Member {
     pub host: String,
+    id: String,
     applied: i64,
 }
 
 pub struct Membership {
-    /// The revision at which the broker joined. If that has changed, it has missed orders.
-    pub since: i64,
+    /// If this has changed, the broker has missed orders. It is random, since an emptied etcd repeats its revisions.
+    pub id: String,
     pub(super) applied: i64,
     modified: i64,
 }
 
 /// A broker that has just joined has nothing older to apply.
 fn membership(member: &Pair) -> Result<Membership> {
-    let applied = decode::<Member>(member)?.applied.max(member.created);
-    Ok(Membership { since: member.created, applied, modified: member.modified })
+    let Member { id, applied, .. } = decode(member)?;
+    Ok(Membership { id, applied: applied.max(member.created), modified: member.modified })
 }
 
 impl Fleet {
-    fn write_member(&self, if_modified: i64, applied: i64) -> Result<Membership> {
-        let (key, member) = (format!("members/{}", self.id), Member { host: self.host.clone(), applied });
+    fn write_member(&self, if_modified: i64, id: String, applied: i64) -> Result<Membership> {
+        let (key, member) = (format!("members/{}", self.id), Member { host: self.host.clone(), id, applied });
         let found = self.etcd.run_if(&key, if_modified, vec![self.etcd.put(&key, encode(&member), 0)])?;
         membership(&found.ok_or_else(|| Error::Fleet("this broker was just removed from it".into()))?)
     }
 
     /// Joins if need be. As a write, it also fails on an etcd that is too full to take an order.
     pub fn membership(&self) -> Result<Membership> {
-        self.write_member(0, 0)
+        self.write_member(0, random_hex(), 0)
     }
 
     pub fn note_applied(&self, membership: &Membership, applied: i64) -> Result<()> {
-        self.write_member(membership.modified, applied).map(drop)
+        self.write_member(membership.modified, membership.id.clone(), applied).map(drop)
     }
 
     /// Deletes the orders that all had applied at the last call, by when their answers were read.

@@ -7,7 +7,7 @@
 //!
 //! | Key | Value | Lasts |
 //! |---|---|---|
-//! | `members/BROKER` | Its host, and the revision up to which it has applied the orders | |
+//! | `members/BROKER` | Its host, an id, and the revision up to which it has applied the orders | |
 //! | `present/BROKER` | | as the lease |
 //! | `orders/ID`, `answers/ID/BROKER` | An order, and what it did on a host | until all have applied it |
 //! | `turns/BROKER/ID` | The stores that a commit wants. Its revision is the fencing number | as the lease |

@@ -25,7 +25,7 @@ const RETRY_PAUSE: Duration = Duration::from_millis(100);
 #[derive(Default)]
 pub struct Follower {
     /// The membership for which it has learnt the facts.
-    member_since: i64,
+    membership: String,
     /// The last renewal, and what it is good for.
     renewed: Option<(Instant, Deadline)>,
     /// The orders that were applied, and that etcd does not know of as such yet.
@@ -70,10 +70,10 @@ impl Follower {
             None => (Instant::now(), fleet.renew()?),
         };
         let membership = fleet.membership()?;
-        if self.member_since != membership.since {
+        if self.membership != membership.id {
             make_up_for_removal(broker, fleet, &membership)?;
             learn_facts(broker, fleet)?;
-            self.member_since = membership.since;
+            self.membership.clone_from(&membership.id);
         }
         let backlog = fleet.backlog(&membership)?;
         for (id, order) in backlog.orders {
@@ -90,10 +90,10 @@ impl Follower {
 
 /// A broker that was removed, or whose etcd was emptied, may have missed a revocation of any task.
 fn make_up_for_removal(broker: &Broker, fleet: &Fleet, membership: &Membership) -> Result<()> {
-    let (file, since) = (broker.state.path().join("member-since"), membership.since.to_string());
+    let file = broker.state.path().join("membership");
     let noting = || format!("use {}", file.display());
     match disk::if_present(std::fs::read_to_string(&file)).doing(noting)? {
-        Some(earlier) if earlier == since => return Ok(()),
+        Some(earlier) if earlier == membership.id => return Ok(()),
         Some(_) => {
             tracing::warn!(
                 "this broker was removed from its fleet and may have missed orders, so its tasks are frozen"
@@ -109,7 +109,7 @@ fn make_up_for_removal(broker: &Broker, fleet: &Fleet, membership: &Membership) 
         }
         None => {}
     }
-    disk::replace_durably(&file, since.as_bytes()).doing(noting)
+    disk::replace_durably(&file, membership.id.as_bytes()).doing(noting)
 }
 
 fn must_last(acted: Acted) -> Result<Acted> {
