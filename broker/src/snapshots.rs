@@ -157,7 +157,9 @@ pub fn delete(work: &Work, name: &str) -> Result<()> {
 /// Deletes the oldest expendable snapshots, until at most `count` of them are left and all
 /// snapshots keep no more alive than the task's quota. Says whether that was reached.
 fn make_room(work: &Work, count: usize) -> Result<bool> {
-    let expendable: Vec<_> = list(work)?.into_iter().filter(Snapshot::is_expendable).collect();
+    let whole = list(work)?;
+    remove_remains(work, &whole).doing(|| "remove the remains of a snapshot".into())?;
+    let expendable: Vec<_> = whole.into_iter().filter(Snapshot::is_expendable).collect();
     let fits =
         || Ok(held_bytes(work).doing(|| "measure the snapshots".into())? <= work.grant.claims.manifest.quota.bytes.0);
     for (index, oldest) in expendable.iter().enumerate() {
@@ -167,6 +169,17 @@ fn make_room(work: &Work, count: usize) -> Result<bool> {
         delete(work, &oldest.name)?;
     }
     fits()
+}
+
+/// A snapshot whose taking or deleting was cut short is in no list, and would keep its space for good.
+fn remove_remains(work: &Work, whole: &[Snapshot]) -> io::Result<()> {
+    for entry in if_present(fs::read_dir(home(work)))?.into_iter().flatten() {
+        let entry = entry?;
+        if whole.iter().all(|snapshot| entry.file_name() != snapshot.name.as_str()) {
+            fs::remove_dir_all(entry.path())?;
+        }
+    }
+    Ok(())
 }
 
 /// The length of the files that the snapshots have and the task no longer has.

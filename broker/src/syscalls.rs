@@ -3,11 +3,6 @@
 
 use std::io;
 
-/// Blocks above this come from the kernel and go back to it. Left to adapt, the allocator would
-/// soon clear and keep each mount's 16 MiB request buffer, of which little is ever used.
-#[cfg(target_env = "gnu")]
-const MAPPED_BLOCK_BYTES: i32 = 4 << 20;
-
 fn checked(result: libc::c_long) -> io::Result<()> {
     if result < 0 { Err(io::Error::last_os_error()) } else { Ok(()) }
 }
@@ -27,8 +22,12 @@ pub fn tune_allocator() {
     // SAFETY: it takes only numbers, and locks what it changes.
     #[cfg(target_env = "gnu")]
     unsafe {
-        libc::mallopt(libc::M_MMAP_THRESHOLD, MAPPED_BLOCK_BYTES);
-        libc::mallopt(libc::M_TRIM_THRESHOLD, 2 * MAPPED_BLOCK_BYTES);
+        // Larger blocks come from the kernel and go back to it. Left to adapt, the allocator would
+        // soon clear and keep each mount's 16 MiB request buffer, of which little is ever used.
+        libc::mallopt(libc::M_MMAP_THRESHOLD, 4 << 20);
+        // Each arena keeps up to this much at its end, which `malloc_trim` leaves alone.
+        libc::mallopt(libc::M_TRIM_THRESHOLD, 2 << 20);
+        libc::mallopt(libc::M_ARENA_MAX, 8);
     }
 }
 

@@ -163,3 +163,14 @@ fn undone_work_is_kept_whole_and_can_be_merged_and_withdrawn() {
     world.inside("xargs <a | is 'task 2 host'; test ! -e moved").ok();
     world.sh("leasefs rollback t before-commit-1; leasefs commit t new; is 1 <new").ok();
 }
+
+#[test]
+fn a_snapshot_that_was_cut_short_gives_its_space_back() {
+    let world = World::with_repository("echo 1 >file");
+    world.grant("write = ['**']; [quota]; bytes = '1 MiB'");
+    world
+        .sh("leasefs snapshot t cut; leasefs snapshot t kept; cut=$(echo $LEASEFS_HOME/tasks/*/snapshots/cut)
+            rm $cut/about; truncate -s 2M $cut/data
+            leasefs snapshot t next; [ ! -e $cut ]; leasefs snapshot t | grep -cE '^(kept|next)' | is 2")
+        .ok();
+}
