@@ -29,7 +29,7 @@ fn tasks_are_listed_frozen_and_revoked_from_any_host() {
     let can_read = || file.read_at(&mut [0], 0).is_ok();
     assert!(can_read());
     comes_to_list(a, "^t +mounted .* b:s3://bucket/top");
-    a.sh("fails 'task t is on host b' leasefs grant --name t; fails 'is on host b' leasefs diff t; fails 'no task named none' leasefs revoke none; leasefs freeze t").exits(0).says("t on b");
+    a.sh("fails 'task t is on host b' leasefs grant --name t; fails 'is on host b' leasefs diff t; fails 'is on host b' leasefs audit --task t; fails 'no task named none' leasefs revoke none; leasefs freeze t").exits(0).says("t on b");
     assert!(!can_read());
     c.sh("leasefs thaw t").ok();
     assert!(can_read());

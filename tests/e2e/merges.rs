@@ -33,10 +33,11 @@ fn each_way_of_settling_has_its_outcome() {
         ("echo t >f", "rm f; mkdir f; touch f/h", ":", "--take task", None),
         ("rm -r d; echo t >d", "touch d/h", ":", "--take host", Some("1 2 3 4 5")),
         ("echo t >d/new", "rm -r d; echo h >d", ":", "--take host", Some("1 2 3 4 5")),
+        ("echo t >d/e/new", "rm -r d; echo h >d", ":", "--take host", Some("1 2 3 4 5")),
     ];
     for (first, host, second, options, outcome) in cases {
         println!("{first}; {host}; {second}; {options}");
-        let world = World::with_repository("seq 5 >f; mkdir d; touch d/a");
+        let world = World::with_repository("seq 5 >f; mkdir -p d/e; touch d/a d/e/a");
         let mut shell = world.shell();
         shell.ask(first);
         world.sh(host).ok();
