@@ -71,7 +71,8 @@ impl Drop for Terminal {
 fn size_keys_and_job_control_work_as_without_it() {
     let world = World::new();
     let mut terminal = Terminal::new(&world);
-    terminal.types("modes=$(stty -g); leasefs run -- bash -c 'trap \"stty size\" WINCH; tty; stty size; while :; do sleep 0.05; done'\n");
+    // Without a trap, bash ignores an interrupt that comes as a child exits.
+    terminal.types("modes=$(stty -g); leasefs run -- bash -c 'trap \"exit 130\" INT; trap \"stty size\" WINCH; tty; stty size; while :; do sleep 0.05; done'\n");
     terminal.sees("/dev/pts/0").sees("30 100").resize(40, 120).sees("40 120");
     terminal.types("\x03").sees("host> ").types("echo code=$?\n").sees("code=130");
 
