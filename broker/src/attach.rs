@@ -142,6 +142,10 @@ fn admit(broker: &Broker, client: &UnixStream, request: &AttachRequest) -> Resul
             let until = format!("until {}", format_ms(access.lease.terms().expiry.wall_ms()));
             work.record(Entry::new(Kind::Grant, "call").at(mount.store.as_ref(), None).with_detail(until))?;
         }
+        if !mount.is_implicit() {
+            // Else deleting such a file would uncover what has landed of it. A review tries again.
+            crate::gate::doubts::clear_up(work).ok();
+        }
         let workspace = work.attach(mount, &access.calls, &session, (request.uid, request.gid))?;
         Ok(Attached { task, session, workspace, store: mount.store.clone() })
     })

@@ -122,13 +122,15 @@ impl Terms {
         self.expiry = self.expiry.at_most(now_ms());
     }
 
-    pub fn freeze(&mut self) {
-        self.freeze.get_or_insert(Deadline::new(Moment::now(), FREEZING_TIME));
-    }
-
-    /// For a task whose processes have been stopped already.
-    pub fn freeze_at_once(&mut self) {
-        self.freeze = Some(Deadline::new(Moment::now(), Duration::ZERO));
+    /// Takes effect after `notice`. It starts when it was last asked for, which is what a thaw is compared with.
+    pub fn freeze(&mut self, asked_ms: u64, notice: Duration) {
+        let now = Moment::now();
+        let left = self.freeze.map_or(notice, |earlier| earlier.left_at(now).min(notice));
+        let start_ms = self.freeze.map_or(0, |earlier| earlier.start_ms()).max(asked_ms.min(now.wall_ms));
+        let ago_ms = now.wall_ms.saturating_sub(start_ms);
+        let from = Moment { wall_ms: start_ms, since_boot_ms: now.since_boot_ms.saturating_sub(ago_ms), ..now };
+        self.freeze =
+            Some(Deadline::new(from, if left.is_zero() { left } else { left + Duration::from_millis(ago_ms) }));
     }
 
     pub fn starting_now(manifest: &Manifest) -> Self {

@@ -5,9 +5,9 @@
 //! `serve` → `member` → `api`, `attach` → `egress`, `relay` → `broker` → `gate` → `snapshots` → `task` → `fuse` → `workspace` →
 //! `source` → `git` → `monitor` → `fleet`, `audit`, `overlay` → `store`.
 //!
-//! Locks are taken in this order: a family of tasks, a task's work before its delegates', the stores being committed to, its workspaces by
-//! mount. The registry, the database, meters and the descriptor cache are held only briefly, and
-//! last. No lock is held while the kernel is told to drop what it has cached.
+//! Locks are taken in this order: a family of tasks, a new task's name, a task's work before its delegates', the stores being
+//! committed to, the saving of terms, its workspaces by mount. The registry, the database, meters and the descriptor cache
+//! are held only briefly, and last. No lock is held while the kernel is told to drop what it has cached.
 
 mod api;
 mod asks;
@@ -40,6 +40,7 @@ mod priority;
 mod progress;
 mod quota;
 mod relay;
+mod reservations;
 mod serve;
 mod snapshots;
 mod source;

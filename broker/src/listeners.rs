@@ -132,7 +132,7 @@ fn metrics(broker: &Broker) -> String {
     let bytes = mounted.iter().filter(|task| task.parent.is_none()).map(|task| task.meter().used().bytes);
     METRICS.text(&[
         ("mounted_tasks", "Tasks that a sandbox has mounted", mounted.len() as u64),
-        ("paused_tasks", "Those of them that have lapsed or are frozen", paused as u64),
+        ("paused_tasks", "Those of them that have lapsed, or are frozen or cut off", paused as u64),
         ("mounted_bytes", "The quota that they use", bytes.sum()),
         (
             "waiting_asks",

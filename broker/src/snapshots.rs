@@ -89,14 +89,15 @@ pub fn take(work: &Work, name: &TaskName) -> Result<Snapshot> {
             "the snapshots of task {task} are at their limit: {MAX_SNAPSHOTS}, or as many bytes as its quota\nDelete some with `leasefs snapshot {task} NAME --delete`."
         )));
     }
-    let snapshot = freeze(work, |_| name.to_string(), &earlier)?;
-    sync_soon(home(work).join(&snapshot.name));
-    Ok(snapshot)
+    make_durable(work, freeze(work, |_| name.to_string(), &earlier)?)
 }
 
-/// For a step that drops work. It is on the disk when this returns.
+/// For a step that drops work.
 pub fn take_before(work: &Work, step: &str) -> Result<Snapshot> {
-    let snapshot = freeze(work, |number| format!("{AUTOMATIC}{step}-{number}"), &list(work)?)?;
+    make_durable(work, freeze(work, |number| format!("{AUTOMATIC}{step}-{number}"), &list(work)?)?)
+}
+
+fn make_durable(work: &Work, snapshot: Snapshot) -> Result<Snapshot> {
     sync(&home(work).join(&snapshot.name)).map(|()| snapshot).doing(|| "save the snapshot".into())
 }
 
@@ -139,12 +140,6 @@ fn copy_overlays(from: &Path, to: &Path) -> io::Result<String> {
 /// With the folders that lead to it.
 fn sync(folder: &Path) -> io::Result<()> {
     disk::sync_tree(folder).and_then(|()| folder.ancestors().take(3).try_for_each(disk::sync_folder))
-}
-
-/// So that the caller need not wait for the disk.
-fn sync_soon(folder: PathBuf) {
-    // It fails if the folder has been deleted since, and the kernel writes it back anyway.
-    std::thread::Builder::new().spawn(move || sync(&folder)).ok();
 }
 
 pub fn delete(work: &Work, name: &str) -> Result<()> {
@@ -227,7 +222,5 @@ pub fn fork(work: &Work, snapshot: Option<&str>, to: PathBuf) -> Result<()> {
     let from = snapshot.map_or(Ok(work.task.folder.clone()), |name| find(work, name))?;
     let copy =
         || copy_overlays(&from, &to).and_then(|_| disk::link_tree(&work.task.folder.join("git"), &to.join("git")));
-    work.hold_still(copy)?.doing(|| format!("copy the work of task {}", work.task.name))?;
-    sync_soon(to);
-    Ok(())
+    work.hold_still(copy)?.and_then(|()| sync(&to)).doing(|| format!("copy the work of task {}", work.task.name))
 }

@@ -1,7 +1,10 @@
 //! The calls of the broker's that have no safe wrapper.
 #![allow(unsafe_code)]
 
+use std::fs::File;
 use std::io;
+use std::ops::Range;
+use std::os::fd::AsRawFd;
 
 fn checked(result: libc::c_long) -> io::Result<()> {
     if result < 0 { Err(io::Error::last_os_error()) } else { Ok(()) }
@@ -16,6 +19,13 @@ pub fn become_idle_class() -> io::Result<()> {
     let priority: libc::c_int = 0;
     // SAFETY: the kernel's `sched_param` is one `int`, which it only reads.
     checked(unsafe { libc::syscall(libc::SYS_sched_setscheduler, 0, libc::SCHED_IDLE, &raw const priority) })
+}
+
+/// Has the kernel begin to write these bytes to the disk, and waits for none of them.
+pub fn start_write_back(file: &File, bytes: Range<u32>) -> io::Result<()> {
+    let (start, len) = (bytes.start.into(), (bytes.end - bytes.start).into());
+    // SAFETY: it takes only numbers, and the descriptor is borrowed.
+    checked(unsafe { libc::sync_file_range(file.as_raw_fd(), start, len, libc::SYNC_FILE_RANGE_WRITE) }.into())
 }
 
 pub fn tune_allocator() {

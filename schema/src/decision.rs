@@ -77,6 +77,8 @@ pub enum Hold {
     MovedFromIgnored,
     #[error("undoes what the host has committed since the task began")]
     UndoesHostCommit,
+    #[error("may undo what the host has committed since the task began")]
+    MayUndoHostCommit,
     #[error("committed without the host's git filter")]
     Unfiltered,
     #[error("a submodule's commit, which the host may lack")]

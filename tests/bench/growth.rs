@@ -1,5 +1,6 @@
-//! Times each command on a usual input and on ten times that, to show what grows faster than its job.
+//! Times each command and call on a usual input and on ten times that, to show what grows faster than its job.
 
+use crate::calls;
 use crate::figures::timed;
 use crate::scale::make_files;
 use crate::world::World;
@@ -20,7 +21,10 @@ const COMMANDS: &[&str] = &[
     "audit",
     "audit --task t --path made/1/1",
     "audit --since 1s",
+    "audit checkpoint",
     "audit verify",
+    "doctor",
+    "grant --name new",
     "snapshot t one",
     "snapshot t",
     "fork t twin",
@@ -53,16 +57,27 @@ const COMMANDS: &[&str] = &[
 ];
 
 /// A task that has made `scale` thousand files, among `scale` times ten other tasks.
-fn times(scale: usize) -> Vec<f64> {
+fn world(scale: usize) -> World {
     let world = World::with_repository("echo 1 >file");
     world.inside(&make_files(10 * scale)).ok();
     world.sh(&format!("for t in $(seq {}); do leasefs grant --name other$t; done; sync -f .", 10 * scale)).ok();
-    COMMANDS.iter().map(|command| timed(&world, &format!("leasefs {command} >/dev/null")).0).collect()
+    world
+}
+
+fn commands(world: &World) -> Vec<(String, f64)> {
+    COMMANDS.iter().map(|&command| (command.into(), timed(world, &format!("leasefs {command} >/dev/null")).0)).collect()
+}
+
+fn print(title: &str, times: impl Fn(&World) -> Vec<(String, f64)>) {
+    println!("\n| {title}, ms | 5,000 files, 50 tasks | 50,000 files, 500 tasks | Growth |\n|---|--:|--:|--:|");
+    let [usual, large] = [5, 50].map(|scale| times(&world(scale)));
+    for ((name, usual), (_, large)) in usual.into_iter().zip(large) {
+        println!("| `{name}` | {usual:.1} | {large:.1} | {:.1}× |", large / usual);
+    }
 }
 
 pub fn report() {
-    println!("\n| Command, ms | 5,000 files, 50 tasks | 50,000 files, 500 tasks | Growth |\n|---|--:|--:|--:|");
-    for ((command, usual), large) in COMMANDS.iter().zip(times(5)).zip(times(50)) {
-        println!("| `{command}` | {usual:.0} | {large:.0} | {:.1}× |", large / usual);
-    }
+    print("Command", commands);
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
+    print("Call", |world| runtime.block_on(calls::times(world)));
 }

@@ -1,6 +1,7 @@
 //! The benchmarks. Arguments: a suite or a source tree of your own, and the number of rounds.
 
 mod bucket;
+mod calls;
 mod chart;
 mod contest;
 mod control;

@@ -215,7 +215,9 @@ fn half_of_a_move_is_held() {
         .run("--commit --rm", "mv app web")
         .exits(4)
         .says("A web/local.yml  held: comes from a path that is ignored or hidden");
-    world.inside("mkdir build; mv notes build/").ok();
+    world.inside("mkdir build; mv notes build/; mv app web").ok();
+    world.sh("leasefs commit t notes").exits(4).says("moved to a path that is left out");
+    world.sh("leasefs commit t web").exits(4).says("comes from a path that is ignored");
     world.sh("leasefs commit t notes build; is only-copy <build/notes").ok();
 }
 
@@ -239,4 +241,12 @@ fn after_a_commit_what_was_only_touched_follows_the_host_again() {
     world.inside("touch a b").ok();
     world.sh("rm a; echo 2 >b; leasefs commit t").ok();
     world.inside("ls | is b; is 2 <b").ok();
+}
+
+#[test]
+fn a_commit_neither_widens_nor_narrows_who_may_read() {
+    let world = World::new();
+    world.sh("mkdir -m 700 private; mkdir -m 777 open; mkdir shared; touch private/{f,g} open/f shared/f; setfacl -dm u:123:r shared").ok();
+    world.inside("mv private p; mv open o; echo 1 >shared/f").ok();
+    world.sh("leasefs commit t p/f; leasefs commit t; stat -c %a p o | xargs | is '700 777'; getfacl -s shared/f | is ''").ok();
 }

@@ -97,3 +97,13 @@ fn a_full_target_disk_changes_nothing_and_the_commit_can_be_repeated() {
         rm ballast; leasefs commit t; cat a z | uniq | grep -x new";
     world.sh(&format!("unshare --mount bash -e -c {}", crate::world::quoted(script))).ok();
 }
+
+#[test]
+fn a_task_whose_project_went_during_a_commit_can_be_discarded() {
+    let world = World::new();
+    world.sh("echo old | tee gone $(seq 5000) >/dev/null").ok();
+    world.inside("rm gone; echo new | tee * >/dev/null").ok();
+    let pid = world.broker_pid().unwrap().as_raw_nonzero();
+    world.sh(&format!("spawn fails '' leasefs commit t; timeout 60 bash -c 'until test ! -e gone; do :; done; kill -9 {pid}'; join
+        cd ..; mv project moved; trap 'mv moved project' EXIT; leasefs discard t")).ok();
+}

@@ -40,6 +40,8 @@ fn tasks_are_listed_frozen_and_revoked_from_any_host() {
     comes_to_list(a, "^v +cut off");
     a.sh("leasefs revoke v; leasefs ls | grep -E '^v +revoked'; leasefs grant --name u; fails 'on host b' leasefs grant --name t").exits(0).says("v on c");
     c.sh("fails revoked leasefs run --name v -- true; leasefs discard v").ok();
+    // The name has moved on from the task that c still keeps.
+    c.sh("leasefs revoke u").exits(0).says("u on a");
     b.sh("mkdir ../copy; cp $LEASEFS_HOME/{broker.key,config.toml} ../copy; export LEASEFS_HOME=../copy; leasefs ls; sleep 1.5; leasefs stop").ok();
     b.sh("fails 'copy of this state folder' leasefs grant --name w").ok();
     eventually("the name to be free", || a.sh("leasefs grant --name v").code == 0);
@@ -213,4 +215,33 @@ fn etcd_off_loopback_needs_tls_which_works_with_a_client_certificate() {
     eventually("a task to run", || world.sh("leasefs run -- true && leasefs stop").code == 0);
     signal(&etcd, Signal::TERM);
     etcd.wait().unwrap();
+}
+
+#[test]
+fn a_host_that_was_away_ends_up_as_if_it_had_been_there() {
+    let hosts = Hosts::start("echo 1 >file", "");
+    let [a, _, c] = &hosts.worlds;
+    c.sh("leasefs grant --name t; leasefs stop").ok();
+    a.sh("leasefs freeze t; leasefs thaw t").ok();
+    c.sh("leasefs ls | grep -E '^t +active'").ok();
+}
+
+#[test]
+fn the_monitors_order_to_other_hosts_outlasts_its_broker() {
+    let rules = "[labels]\ndata = ['s3://bucket/top/list']
+        [[rule]]\nname = 'leak'\nwhen = 'read-with-network'\nlabel = 'data'\nthen = 'freeze'";
+    let hosts = Hosts::with_lease("10s", "echo ALICE >list", rules);
+    let [a, _, c] = &hosts.worlds;
+    hosts.grant(a, "reader", "");
+    a.run("--name reader --commit", "cp list notes").ok();
+    hosts.grant(c, "t", "");
+    c.sh("leasefs allow t --host site.test").ok();
+    let mounted = c.mount();
+    hosts.taps.iter().for_each(|tap| tap.cut(true));
+    assert!(std::fs::read(mounted.at.join("notes")).is_err());
+    eventually("the freeze", || c.sh("leasefs show t | grep frozen").code == 0);
+    c.kill_broker();
+    hosts.taps.iter().for_each(|tap| tap.cut(false));
+    c.sh("leasefs ls").ok();
+    comes_to_list(a, "^reader +frozen");
 }

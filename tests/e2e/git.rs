@@ -224,3 +224,32 @@ fn a_task_whose_commits_have_not_landed_is_not_removed_with_its_commit() {
     world.run("--name t --commit --rm", "echo 2 >a; git stash -q; touch b").exits(0).says("is kept");
     world.sh("git commit -q --amend -m other; git reflog expire --expire=now --all; git gc -q --prune=now; leasefs show t").exits(0).says("has lost commit");
 }
+
+#[test]
+fn a_branch_is_judged_by_what_its_commits_have_and_not_by_the_files_that_are_left() {
+    let (head, rest) = ("mkdir -p x; touch x/{HEAD,config}", "mkdir -p x/{objects,refs}; touch x/{objects,refs}/k");
+    let cases = [
+        (":", format!("{head}; {rest}"), "bare git repository"),
+        (head, rest.into(), "bare git repository"),
+        ("mkdir x; ln -s ../app x/up", "mkdir -p x; ln -s up/secret x/link".into(), "to something hidden"),
+    ];
+    for (first, second, hold) in cases {
+        let world = World::with_repository("touch a");
+        world.grant("write = ['**']; hide = ['./app/secret']");
+        let commit =
+            |script: &str| format!("{script}; git add --ignore-removal .; git commit -qm x --allow-empty; rm -rf x");
+        world.inside(&commit(first)).ok();
+        world.sh("leasefs commit t --branch --approve").ok();
+        world.inside(&commit(&second)).ok();
+        world.sh("leasefs commit t --branch").exits(4).says(hold);
+    }
+}
+
+#[test]
+fn changes_are_held_while_the_hosts_commits_cannot_be_read() {
+    let world = World::with_repository("echo 1 >a");
+    world.inside("git status").ok();
+    world.sh("echo 2 >a; git commit -qam host; rm .git/objects/$(git rev-parse HEAD^{tree} | sed 's|..|&/|')").ok();
+    world.run("--name t --commit", "cat a; git checkout -q .").exits(4).says("may undo").never_says("has lost commit");
+    world.sh("git symbolic-ref HEAD refs/heads/new; leasefs commit t").exits(3).never_says("may undo");
+}

@@ -264,3 +264,13 @@ fn a_freeze_cuts_access_until_a_thaw_and_harms_no_command() {
     drop(shell);
     world.sh("leasefs freeze t; leasefs stop; leasefs run --name t -- true").exits(125).says("is frozen");
 }
+
+#[test]
+fn a_damaged_task_keeps_no_other_from_being_revoked() {
+    let world = World::new();
+    world
+        .sh("leasefs grant --name a; leasefs grant --name b; leasefs stop
+        sqlite3 $LEASEFS_HOME/state.db \"update tasks set token = 'x' where name = 'a'\"
+        fails 'task a' leasefs revoke --all; leasefs show b | grep revoked")
+        .ok();
+}

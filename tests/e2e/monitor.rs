@@ -162,3 +162,24 @@ fn a_thaw_gives_back_no_network_that_a_label_forbids() {
     world.run("--name t --allow-host 127.0.0.2:9", "is ALICE <customers/list").ok();
     world.sh("leasefs thaw t; leasefs show t | grep -c no-network; leasefs run --name t -- true").ok();
 }
+
+#[test]
+fn one_rule_freezes_each_task_that_is_involved() {
+    let world = monitored(&["when = 'read-with-network'; label = 'data'; then = 'freeze'"]);
+    for task in ["u", "v"] {
+        world.run(&format!("--name {task} --commit"), &format!("cp customers/list {task}")).ok();
+    }
+    world.grant("write = ['**']; [network]; allow = ['site.test']");
+    let mounted = world.mount();
+    assert!(["u", "v"].iter().all(|file| std::fs::read(mounted.at.join(file)).is_err()));
+    ["t", "u", "v"].into_iter().for_each(|task| comes_to_be(&world, task, "frozen"));
+}
+
+#[test]
+fn thawing_a_delegate_names_the_parent_that_is_restricted() {
+    let world = monitored(&["when = 'read'; label = 'data'; then = 'read-only'"]);
+    world.grant("write = ['**']");
+    world.run("--token-file $WORLD/token", "fails denied cat customers/list").ok();
+    world.sh("leasefs delegate --token-file $WORLD/token --name sub >$WORLD/sub; leasefs run --token-file $WORLD/sub -- true
+        fails '`leasefs thaw t`' leasefs thaw t.sub").ok();
+}

@@ -2,7 +2,7 @@
 
 use crate::internet::Internet;
 use crate::namespaces::FAR;
-use crate::world::{World, eventually};
+use crate::world::{World, eventually, tool};
 
 const SECRET: &str = "PLANTED-KEY-0123456789";
 const CREDENTIAL: &str = "[credentials.site]\nhosts = ['site.test', 'uncertified.test']\nvalue = 'Bearer PLANTED-KEY-0123456789'\nvariable = 'SITE_KEY'";
@@ -203,4 +203,22 @@ fn single_ports_are_shown_each_way_and_taken_back() {
         .exits(0)
         .says("publish localhost:3000")
         .says("connect localhost:8000");
+}
+
+#[test]
+fn a_loan_comes_before_the_configs_credential_for_delegates_too() {
+    let internet = Internet::new();
+    let world = &internet.world;
+    world.configure(CREDENTIAL);
+    grant(world, "allow = ['site.test']; credentials = ['site']");
+    let loan = r#"{"task": "t", "name": "site", "hosts": ["site.test"], "value": "Bearer LENT-KEY"}"#;
+    world
+        .sh(&format!(
+            "{} -plaintext -d '{loan}' unix://$LEASEFS_HOME/orchestrator.sock leasefs.v1.Broker/LendCredential
+        leasefs delegate --token-file $WORLD/token --name sub >$WORLD/sub
+        for task in token sub; do leasefs run --token-file $WORLD/$task -- curl -sS https://site.test/hello; done",
+            tool("conda/bin/grpcurl")
+        ))
+        .ok();
+    assert_eq!((internet.log().matches("LENT-KEY").count(), internet.log().contains(SECRET)), (2, false));
 }

@@ -230,12 +230,14 @@ fn a_task_goes_on_from_what_has_landed() {
     assert_eq!(server.look("find . -type f | sort | xargs; cat edited"), "./edited ./was-file/late\n3");
 }
 
-#[test]
-fn a_file_that_landed_unanswered_can_be_deleted_again() {
-    let (server, spoiler) = behind_spoiler(Kind::S3, "echo 0 >kept");
-    let (mut shell, mut is_sent) = (server.world.shell(), false);
-    shell.ask("echo 1 >new");
-    spoiler.plan(move |_, line| match (is_sent, line.starts_with("PUT /bucket/top/new")) {
+/// The task's file `new` has reached the store, which has answered nothing since.
+fn unanswered(kind: Kind) -> (Server, Spoiler) {
+    let write = if kind == Kind::S3 { "PUT /bucket/top/new" } else { "POST /app.git/git-receive-pack" };
+    let (server, spoiler) = behind_spoiler(kind, "echo 0 >kept");
+    server.world.sh("leasefs snapshot t start").ok();
+    server.world.inside("echo 1 >new").ok();
+    let mut is_sent = false;
+    spoiler.plan(move |_, line| match (is_sent, line.starts_with(write)) {
         (true, _) => Mishap::CutBefore,
         (false, false) => Mishap::None,
         (false, true) => {
@@ -244,9 +246,24 @@ fn a_file_that_landed_unanswered_can_be_deleted_again() {
         }
     });
     server.world.sh("leasefs commit t").exits(1).says("may have landed: new");
+    (server, spoiler)
+}
+
+#[test]
+fn a_file_that_landed_unanswered_can_be_deleted_again() {
+    let (server, spoiler) = unanswered(Kind::S3);
     spoiler.heal();
     assert_eq!(server.look("ls | xargs"), "kept new");
-    shell.ask("rm new");
-    server.world.sh("leasefs commit t").ok();
+    server.world.run("--name t --commit", "rm new").ok();
     assert_eq!(server.look("ls"), "kept");
+}
+
+#[test]
+fn dropping_a_change_that_landed_unanswered_deletes_nothing() {
+    for (kind, command) in [(Kind::Git, "discard t new"), (Kind::S3, "rollback t start")] {
+        let (server, spoiler) = unanswered(kind);
+        server.world.sh(&format!("leasefs {command}")).ok();
+        spoiler.heal();
+        assert_eq!(server.world.changes(), "");
+    }
 }

@@ -14,6 +14,8 @@ use crate::database::{Held, Key, Trust};
 use crate::error::{Error, Result};
 use crate::fleet::{Action, Report, Target};
 use crate::gate;
+use crate::lease::Ended;
+use crate::time::now_ms;
 
 fn target(call: &Call, target: Option<v1::Target>) -> Result<Target> {
     match target.and_then(|target| target.by) {
@@ -57,7 +59,7 @@ pub fn lend_credential(call: &Call, request: v1::LendCredentialRequest) -> Resul
         )));
     }
     task.grant().record(&call.audit, Entry::new(Kind::Grant, "lend").with_detail(&name))?;
-    task.credentials.lock().insert(name, credential.into());
+    task.loans.lock().insert(name, credential.into());
     Ok(v1::LendCredentialResponse {})
 }
 
@@ -87,7 +89,7 @@ pub fn answer(call: &Call, request: v1::AnswerRequest) -> Result<v1::AnswerRespo
 
 pub fn renew(call: &Call, request: v1::RenewRequest) -> Result<v1::RenewResponse> {
     let (target, mut tasks) = (target(call, request.target)?, Vec::new());
-    for task in call.select(&target)? {
+    for task in call.select(&target)?.tasks {
         match call.renew(&task) {
             Err(Error::Precondition(_)) if !matches!(target, Target::Task(_)) => {}
             renewed => tasks.push(renewed.map(|()| messages::task(&task))?),
@@ -120,16 +122,19 @@ fn end_access(call: &Call, request: v1::RevokeRequest, action: &Action) -> Resul
 /// On every host that may have tasks of the target.
 fn act(call: &Call, action: &Action, target: &Target) -> Result<Report> {
     let sent = &match action.clone() {
-        Action::Thaw { person, .. } => Action::Thaw { person, asked_ms: crate::time::now_ms() },
+        Action::Thaw { person, .. } => Action::Thaw { person, asked_ms: now_ms() },
         action => action,
     };
-    let (begun, fleet) = match (call.begin(action, target), call.fleet.as_ref()) {
+    // The name of a revoked task may have passed to one on another host.
+    let is_here = |name| call.task(name).is_ok_and(|task| task.lease.check() != Err(Ended::Revoked));
+    let is_local = matches!(target, Target::Task(name) if is_here(name));
+    let (begun, fleet) = match (call.begin(action, target, now_ms()), call.fleet.as_ref()) {
         (Err(Error::NoTask(name)), Some(fleet)) => {
             let report = fleet.command(sent, target)?;
             let is_unknown = report.tasks.is_empty() && fleet.others_tasks(target, |_| true)?.is_empty();
             return if is_unknown { Err(Error::NoTask(name)) } else { Ok(report) };
         }
-        (begun, fleet) => (begun?, fleet.filter(|_| !matches!(target, Target::Task(_)))),
+        (begun, fleet) => (begun?, fleet.filter(|_| !is_local)),
     };
     let (mut report, elsewhere) = std::thread::scope(|scope| {
         let elsewhere = fleet.map(|fleet| scope.spawn(|| fleet.command(sent, target)));

@@ -12,7 +12,7 @@ use crate::asks::Ask;
 use crate::broker::{Acted, task_name};
 use crate::database::Receipt;
 use crate::error::{Error, Result};
-use crate::gate::{Change, ChangeSet, FOLDER_MODE, MountChanges, Outcome, Selection, count_lines};
+use crate::gate::{Change, ChangeSet, MountChanges, Outcome, Selection, count_lines};
 use crate::lease::Ended;
 use crate::task::Task;
 
@@ -175,8 +175,8 @@ fn change(mount: &MountChanges, change: &Change, with_lines: bool) -> io::Result
         (None, _) => v1::ChangeKind::Added,
         (_, None) => v1::ChangeKind::Deleted,
         (Some(old), Some(new)) if old.is_same_type(new) => v1::ChangeKind::Modified,
-        (Some(old), _) if old.mode == FOLDER_MODE => v1::ChangeKind::Added,
-        (_, Some(new)) if new.mode == FOLDER_MODE => v1::ChangeKind::Deleted,
+        (Some(old), _) if old.is_folder() => v1::ChangeKind::Added,
+        (_, Some(new)) if new.is_folder() => v1::ChangeKind::Deleted,
         _ => v1::ChangeKind::TypeChanged,
     };
     let lines = if with_lines { count_lines(mount, change)? } else { None };

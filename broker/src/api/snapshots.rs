@@ -5,6 +5,7 @@ use leasefs_proto::v1::{self, SnapshotRequest};
 use super::call::Call;
 use crate::broker::task_name;
 use crate::error::Result;
+use crate::gate::doubts;
 use crate::snapshots::{self, Snapshot};
 
 fn message(snapshot: Snapshot) -> v1::Snapshot {
@@ -32,5 +33,8 @@ pub fn delete(call: &Call, request: SnapshotRequest) -> Result<v1::DeleteSnapsho
 }
 
 pub fn roll_back(call: &Call, request: SnapshotRequest) -> Result<v1::Snapshot> {
-    call.with_work(&task_name(&request.task)?, |work| snapshots::roll_back(work, &request.name)).map(message)
+    call.with_work(&task_name(&request.task)?, |work| {
+        let before = snapshots::roll_back(work, &request.name)?;
+        doubts::forget(work, |_| true).map(|()| message(before))
+    })
 }

@@ -3,6 +3,7 @@
 use std::collections::HashSet;
 use std::os::unix::ffi::OsStrExt;
 use std::sync::Arc;
+use std::time::Duration;
 
 use leasefs_schema::text::quote_path;
 use leasefs_schema::{Amendment, Network, TaskName, Token};
@@ -13,24 +14,40 @@ use crate::audit::{Entry, Kind};
 use crate::error::{Error, Result};
 use crate::fleet::Target;
 use crate::gate::Selection;
-use crate::lease::Terms;
+use crate::lease::{FREEZING_TIME, Terms};
 use crate::task::{Grant, Task, Work};
 
+pub struct Selected {
+    pub tasks: Vec<Arc<Task>>,
+    /// Why others could not be looked at. They have no access while that is so.
+    pub faults: Vec<String>,
+}
+
 impl Broker {
-    pub fn select(&self, target: &Target) -> Result<Vec<Arc<Task>>> {
+    pub fn select(&self, target: &Target) -> Result<Selected> {
         let is_meant = |task: &Arc<Task>| {
             let (grant, name) = (task.grant(), task.name.as_str());
             let (manifest, issuer) = (&grant.claims.manifest, grant.row.issuer.as_deref().unwrap_or_default());
             target.covers(&task.id, name, &manifest.agent, &manifest.workflow, issuer)
         };
-        match target {
-            Target::Task(name) => Ok(vec![self.task(name)?]),
+        let database = &self.gate.database;
+        let names = match target {
+            Target::Task(name) => return Ok(Selected { tasks: vec![self.task(name)?], faults: Vec::new() }),
             Target::Ids(ids) => {
-                let rows = ids.iter().collect::<HashSet<_>>().into_iter().map(|id| self.gate.database.task_by_id(id));
-                self.existing(rows.filter_map(Result::transpose).map(|row| Ok(row?.name)).collect::<Result<_>>()?)
+                let rows = ids.iter().collect::<HashSet<_>>().into_iter().map(|id| database.task_by_id(id));
+                rows.filter_map(Result::transpose).map(|row| Ok(row?.name)).collect::<Result<_>>()?
             }
-            _ => Ok(self.tasks()?.into_iter().filter(is_meant).collect()),
+            _ => database.task_names((0, ""), u32::MAX)?,
+        };
+        let mut selected = Selected { tasks: Vec::new(), faults: Vec::new() };
+        for name in names {
+            match self.task(&name) {
+                Err(Error::NoTask(_)) => {}
+                Err(damage @ Error::Failed { .. }) => selected.faults.push(damage.to_string()),
+                task => selected.tasks.extend(Some(task?).filter(is_meant)),
+            }
         }
+        Ok(selected)
     }
 
     /// These tasks, and all that were delegated from them.
@@ -50,8 +67,7 @@ impl Broker {
         self.change_terms(task, Terms::renew)
     }
 
-    fn change_terms(&self, task: &Task, change: fn(&mut Terms)) -> Result<()> {
-        // Held so that two changes are saved in the order in which they were made.
+    fn change_terms(&self, task: &Task, change: impl FnOnce(&mut Terms)) -> Result<()> {
         let saving = self.saving_terms.lock();
         let terms = task.lease.change(change);
         task.wake_sessions();
@@ -62,13 +78,13 @@ impl Broker {
     }
 
     /// Pauses the tasks, in a moment, until they are thawed.
-    pub(super) fn begin_freeze(&self, tasks: &[Arc<Task>]) -> Result<()> {
-        let saved: Vec<_> = tasks
-            .iter()
-            .map(|task| {
-                self.change_terms(task, if task.lease.check().is_ok() { Terms::freeze } else { Terms::freeze_at_once })
-            })
-            .collect();
+    pub(super) fn begin_freeze(&self, tasks: &[Arc<Task>], asked_ms: u64) -> Result<()> {
+        let freeze = |task: &Arc<Task>| {
+            // The processes of one that is paused have been stopped already.
+            let notice = if task.lease.check().is_ok() { FREEZING_TIME } else { Duration::ZERO };
+            self.change_terms(task, |terms| terms.freeze(asked_ms, notice))
+        };
+        let saved: Vec<_> = tasks.iter().map(freeze).collect();
         tasks.iter().for_each(|task| self.record_ending(task, Entry::new(Kind::Revocation, "freeze")));
         saved.into_iter().collect()
     }

@@ -7,9 +7,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::Broker;
+use super::access::Selected;
 use crate::error::{Error, Result};
 use crate::fleet::{Action, Target};
-use crate::lease::{Ended, FREEZING_TIME};
+use crate::lease::FREEZING_TIME;
 use crate::task::Task;
 
 #[derive(Default)]
@@ -23,8 +24,8 @@ pub struct Acted {
 }
 
 impl Broker {
-    pub fn begin(&self, action: &Action, target: &Target) -> Result<Acted> {
-        let selected = self.select(target)?;
+    pub fn begin(&self, action: &Action, target: &Target, given_ms: u64) -> Result<Acted> {
+        let Selected { tasks: selected, mut faults } = self.select(target)?;
         let (tasks, saved) = match action {
             Action::Revoke | Action::Quarantine => {
                 let tasks = self.with_delegates(selected)?;
@@ -35,20 +36,22 @@ impl Broker {
                 (tasks, saved)
             }
             Action::Freeze => {
-                let saved = self.begin_freeze(&selected);
+                let saved = self.begin_freeze(&selected, given_ms);
                 (self.with_delegates(selected)?, saved)
             }
             Action::Thaw { person, asked_ms } => {
                 let is_later =
                     |task: &Arc<Task>| task.lease.terms().freeze.is_some_and(|freeze| freeze.start_ms() > *asked_ms);
-                let is_held =
-                    |task: &Arc<Task>| task.lease.terms().freeze.is_some() || !task.subject.restrictions().is_empty();
+                let is_held = |task: &Task| task.lease.terms().freeze.is_some() || task.subject.has_own_restrictions();
                 let (tasks, others): (Vec<_>, Vec<_>) =
-                    selected.into_iter().filter(|task| !is_later(task)).partition(is_held);
-                if let Some(delegate) =
-                    others.iter().find(|task| tasks.is_empty() && task.lease.check() == Err(Ended::Frozen))
-                {
-                    return Err(Error::Precondition(delegate.lease.explain()));
+                    selected.into_iter().filter(|task| !is_later(task)).partition(|task| is_held(task));
+                let held_above = |task: &Arc<Task>| {
+                    Some((task.name.clone(), task.lineage().find(|task| is_held(task))?.name.clone()))
+                };
+                if let Some((delegate, above)) = others.iter().filter(|_| tasks.is_empty()).find_map(held_above) {
+                    return Err(Error::Precondition(format!(
+                        "task {delegate} is held back because task {above} is frozen or restricted\n`leasefs thaw {above}` resumes it."
+                    )));
                 }
                 tasks.iter().try_for_each(|task| self.thaw(task, person))?;
                 (tasks, Ok(()))
@@ -56,9 +59,10 @@ impl Broker {
         };
         let is_saved = saved.is_ok();
         // A revocation is saved again when it is finished.
-        let unsaved =
-            saved.err().filter(|_| *action != Action::Revoke).map(|error| format!("it was not saved: {error}"));
-        Ok(Acted { tasks, faults: Vec::from_iter(unsaved), exports: Vec::new(), is_saved })
+        faults.extend(
+            saved.err().filter(|_| *action != Action::Revoke).map(|error| format!("it was not saved: {error}")),
+        );
+        Ok(Acted { tasks, faults, exports: Vec::new(), is_saved })
     }
 
     /// When it returns, the kernels have dropped what the tasks may no longer read.

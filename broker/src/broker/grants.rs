@@ -77,7 +77,7 @@ impl Broker {
         author: Author,
         fill: &dyn Fn(&Grant) -> Result<()>,
     ) -> Result<Option<Granted>> {
-        let _creating = self.creating.lock();
+        let _creating = self.creating.take(vec![name.to_string()]);
         if self.gate.database.task(name)?.is_some() {
             return Ok(None);
         }
@@ -133,9 +133,12 @@ impl Broker {
         let _family = parent.is_none().then(|| task.family.lock());
         let delegates = self.delegates(task)?;
         self.with_work(name, |work| {
+            let Grant { row, claims, .. } = &*work.grant;
             match offer {
-                Some(offer) if (&offer.grant, &offer.issuer) == (&work.grant.claims.grant, &work.grant.row.issuer) => return Ok(work.grant.row.token.clone()),
-                Some(offer) if offer.issued_ms < work.grant.claims.issued_ms => return Err(replaced(name)),
+                Some(offer) if (&offer.grant, &offer.issuer) == (&claims.grant, &row.issuer) => {
+                    return Ok(row.token.clone());
+                }
+                Some(offer) if offer.issued_ms < claims.issued_ms => return Err(replaced(name)),
                 _ => {}
             }
             if let Err(Ended::Revoked | Ended::Frozen) = task.lease.check() {
@@ -143,15 +146,14 @@ impl Broker {
             }
             let authored = author(Some(&work.grant))?;
             work.wait_until_unmounted()?;
-task.subject.check_grant(&authored.manifest)?;
+            task.subject.check_grant(&authored.manifest)?;
             if let Some(running) = delegates.iter().find(|delegate| delegate.is_mounted()) {
-                return Err(Error::Precondition(format!(
-                    "a new token for task {name} would end its delegate {}, which is running\nUse its present token, with --token-file.",
-                    running.name
-                )));
+                return Err(would_end(name, &running.name));
             }
-            let terms = Terms { freeze: task.lease.terms().freeze, ..Terms::starting_now(&authored.manifest) };
-            let grant = self.sign(TaskRow { terms, ..work.grant.row.clone() }, authored, offer, resolver)?;
+            let row = TaskRow { terms: Terms::starting_now(&authored.manifest), ..row.clone() };
+            let mut grant = self.sign(row, authored, offer, resolver)?;
+            let saving = self.saving_terms.lock();
+            grant.row.terms.freeze = task.lease.terms().freeze;
             // What was delegated from the old token ends with it.
             for delegate in &delegates {
                 self.gate.database.save_terms(&delegate.id, delegate.lease.change(Terms::expire))?;
@@ -159,6 +161,7 @@ task.subject.check_grant(&authored.manifest)?;
             }
             self.save_grant(&grant, offer)?;
             work.replace_grant(grant);
+            drop(saving);
             // Each moves to its parent's new meter.
             for delegate in &delegates {
                 let mut work = delegate.work()?;
@@ -221,6 +224,12 @@ task.subject.check_grant(&authored.manifest)?;
             claims,
         })
     }
+}
+
+fn would_end(task: &TaskName, delegate: &TaskName) -> Error {
+    Error::Precondition(format!(
+        "a new token for task {task} would end its delegate {delegate}, which is running\nUse its present token, with --token-file."
+    ))
 }
 
 pub(super) fn replaced(task: &TaskName) -> Error {

@@ -17,7 +17,7 @@ impl Broker {
     pub fn trust_key(&self, name: &str, public_key: &str, person: &str) -> Result<()> {
         let (name, not_a_key) = (task_name(name)?, "that is no public key\n`leasefs key new FILE` prints one.");
         let id = key_id(&parse_key_id(public_key).ok_or_else(|| Error::Invalid(not_a_key.into()))?);
-        let _creating = self.creating.lock();
+        let _trusting = self.trusting_key.lock();
         match self.gate.database.keys()?.iter().find(|key| key.id == id || key.name == name.as_str()) {
             Some(key) if key.id == id && key.name == name.as_str() && key.trust == Trust::Trusted => {
                 return self.share_key(key);

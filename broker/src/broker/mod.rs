@@ -3,7 +3,9 @@
 mod access;
 mod actions;
 mod copies;
+mod evidence;
 mod grants;
+mod housekeeping;
 mod keys;
 mod names;
 mod resolve;
@@ -11,11 +13,11 @@ mod responses;
 mod slips;
 mod tokens;
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashMap;
 use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64};
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use leasefs_proto::v1::GrantRequest;
 use leasefs_schema::token::key_id;
@@ -24,28 +26,24 @@ use parking_lot::Mutex;
 
 pub use actions::Acted;
 pub use grants::Granted;
+pub use housekeeping::Busy;
 pub use tokens::Access;
 
 use self::resolve::Resolver;
 use crate::audit::{Audit, Entry, Kind};
 use crate::config::Config;
-use crate::database::{Database, TaskRow};
+use crate::database::Database;
 use crate::disk::if_present;
 use crate::error::{Doing, Error, Result};
 use crate::fleet::Fleet;
 use crate::gate::{self, Check, Gate};
-use crate::lease::Ended;
 use crate::monitor::Monitor;
 use crate::quota::Usage;
+use crate::reservations::Reservations;
 use crate::snapshots::{self, Snapshot};
 use crate::state::StateFolder;
 use crate::store::named::Stores;
 use crate::task::{Grant, Services, Task, Work};
-
-/// A task that nobody has used for this long gives its memory back.
-const UNLOAD_AFTER: Duration = Duration::from_secs(30);
-/// What is known of a history that no task has used for this long is deleted.
-const HISTORY_LIFETIME: Duration = Duration::from_secs(30 * 24 * 60 * 60);
 
 pub struct Broker {
     services: Services,
@@ -57,8 +55,10 @@ pub struct Broker {
     /// The tasks in memory, each with when it was last asked for. At most one instance of a task
     /// exists, since two would append to one journal.
     loaded: Mutex<HashMap<TaskName, (Arc<Task>, Instant)>>,
-    /// Held while a task is made, so that two grants of a new name make one task.
-    creating: Mutex<()>,
+    /// The names of the tasks that are being made, so that two grants of one make one task.
+    pub creating: Reservations,
+    trusting_key: Mutex<()>,
+    /// Held so that changes of terms are saved in the order in which they were made.
     saving_terms: Mutex<()>,
     /// How many requests and mounts are under way, and when the last one ended.
     activity: Mutex<(usize, Instant)>,
@@ -69,24 +69,6 @@ impl std::ops::Deref for Broker {
 
     fn deref(&self) -> &Services {
         &self.services
-    }
-}
-
-/// The broker, kept from counting as idle.
-pub struct Busy(Arc<Broker>);
-
-impl std::ops::Deref for Busy {
-    type Target = Broker;
-
-    fn deref(&self) -> &Broker {
-        &self.0
-    }
-}
-
-impl Drop for Busy {
-    fn drop(&mut self) {
-        let mut activity = self.0.activity.lock();
-        *activity = (activity.0 - 1, Instant::now());
     }
 }
 
@@ -105,7 +87,7 @@ impl Broker {
             .as_ref()
             .map(|settings| Fleet::new(settings, state.path(), key_id(&key.verifying_key())))
             .transpose()?;
-        let (monitor, orders) =
+        let (monitor, alarms) =
             Monitor::open(config.rules.clone(), config.labels.clone(), database.clone(), audit.clone(), fleet.clone())?;
         let stores = Stores::new(&state, config.cache_bytes.0, |path| Ok(Config::load(path)?.stores)).into();
         let broker = Arc::new(Self {
@@ -114,7 +96,7 @@ impl Broker {
                 stores,
                 audit,
                 monitor,
-                credentials: config.credentials.clone(),
+                credentials: config.credentials.clone().into(),
                 fleet: fleet.clone(),
             },
             is_stopping: false.into(),
@@ -127,11 +109,12 @@ impl Broker {
             ),
             config,
             loaded: Mutex::default(),
-            creating: Mutex::default(),
+            creating: Reservations::default(),
+            trusting_key: Mutex::default(),
             saving_terms: Mutex::default(),
             activity: Mutex::new((0, Instant::now())),
         });
-        broker.obey(orders)?;
+        broker.obey(alarms)?;
         broker.finish_commits(Gate::has_interrupted_commit)?;
         broker.prune_histories();
         broker.keep_house();
@@ -156,21 +139,6 @@ impl Broker {
         let file = ManifestFile { name: &file.name, text: &file.text };
         let manifest = Resolver { request, state: &self.state, stores: &self.stores }.parse(file)?;
         Ok(slips::warnings(file, &manifest))
-    }
-
-    pub fn while_none_is_made<T>(&self, action: impl FnOnce() -> T) -> T {
-        let _creating = self.creating.lock();
-        action()
-    }
-
-    pub fn busy(self: &Arc<Self>) -> Busy {
-        self.activity.lock().0 += 1;
-        Busy(self.clone())
-    }
-
-    pub fn idle_time(&self) -> Duration {
-        let (under_way, since) = *self.activity.lock();
-        if under_way == 0 { since.elapsed() } else { Duration::ZERO }
     }
 
     pub fn task(&self, name: &TaskName) -> Result<Arc<Task>> {
@@ -198,10 +166,6 @@ impl Broker {
     /// Those of the named tasks that still exist.
     pub fn existing(&self, names: Vec<TaskName>) -> Result<Vec<Arc<Task>>> {
         names.iter().map(|name| self.task(name)).filter(|task| !matches!(task, Err(Error::NoTask(_)))).collect()
-    }
-
-    pub fn tasks(&self) -> Result<Vec<Arc<Task>>> {
-        self.existing(self.gate.database.task_names((0, ""), u32::MAX)?)
     }
 
     /// The tasks in memory, which include all that are mounted.
@@ -292,46 +256,5 @@ impl Broker {
     pub fn end_all_sessions(&self, reason: &str) {
         let tasks = self.loaded_tasks();
         Task::end_sessions(&tasks.iter().map(Arc::as_ref).collect::<Vec<_>>(), |_| reason.into());
-    }
-
-    /// Signs and prunes the record, and frees what idle tasks hold.
-    pub fn keep_house(&self) {
-        self.audit.seal();
-        if let Err(error) = self.audit.prune(self.config.keep_audit.0) {
-            tracing::warn!(%error, "old audit records could not be deleted");
-        }
-        if let Err(error) = self.gate.database.prune_answers() {
-            tracing::warn!(%error, "old answers could not be deleted");
-        }
-        self.gate.shown.drop_unused();
-        self.unload_idle_tasks();
-    }
-
-    fn unload_idle_tasks(&self) {
-        let mut loaded = self.loaded.lock();
-        let is_busy = |(task, used): &&(Arc<Task>, Instant)| task.is_mounted() || used.elapsed() <= UNLOAD_AFTER;
-        // Unloading a task takes it off the meter that its relatives draw on.
-        let busy: HashSet<String> = loaded.values().filter(is_busy).map(|(task, _)| task.root().id.clone()).collect();
-        let is_idle = |_: &TaskName, (task, _): &mut (Arc<Task>, Instant)| {
-            // A revocation that could not be saved exists only here.
-            let is_unsaved = || {
-                task.lease.check() == Err(Ended::Revoked)
-                    && !matches!(self.gate.database.task(&task.name), Ok(Some(TaskRow { revoked: true, .. })))
-            };
-            Arc::strong_count(task) == 1 && !busy.contains(&task.root().id) && !is_unsaved()
-        };
-        // Collected, so that they are freed after the lock is released.
-        let _idle: Vec<_> = loaded.extract_if(is_idle).collect();
-        drop(loaded);
-    }
-
-    /// They are caches, so failing to delete one loses nothing.
-    fn prune_histories(&self) {
-        for entry in std::fs::read_dir(self.state.histories()).into_iter().flatten().flatten() {
-            let last_used = entry.path().join("lock").metadata().and_then(|lock| lock.modified());
-            if last_used.is_ok_and(|time| time.elapsed().is_ok_and(|age| age > HISTORY_LIFETIME)) {
-                std::fs::remove_dir_all(entry.path()).ok();
-            }
-        }
     }
 }

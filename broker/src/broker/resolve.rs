@@ -15,6 +15,7 @@ use super::slips;
 use crate::disk::create_private_folder;
 use crate::error::{Doing, Error, Result};
 use crate::git::work_tree_of;
+use crate::reservations::overlap;
 use crate::state::StateFolder;
 use crate::store::named::{EPHEMERAL, Stores};
 use crate::task::Grant;
@@ -252,10 +253,8 @@ impl Resolver<'_> {
     fn toolchain_mount(&self, toolchain: &Toolchain, mounts: &[Mount]) -> Result<Option<Mount>> {
         let at: PathBuf = Path::new(&toolchain.folder).components().collect();
         let Ok(store) = check_mount_point(&at).and_then(|()| self.check_store(&at)) else { return Ok(None) };
-        let overlap = |a: &Path, b: &str| a.starts_with(b) || Path::new(b).starts_with(a);
         let holds_home = self.home().canonicalize().is_ok_and(|home| home.starts_with(&store));
-        if holds_home || mounts.iter().any(|mount| overlap(&at, &mount.at) || overlap(Path::new(&store), &mount.store))
-        {
+        if holds_home || mounts.iter().any(|mount| overlap(&at, &mount.at) || overlap(&store, &mount.store)) {
             return Ok(None);
         }
         let patterns = |texts: &[String]| {

@@ -26,7 +26,7 @@ const RETRY_PAUSE: Duration = Duration::from_millis(30);
 /// etcd takes 128 steps in a transaction, and 1.5 MiB.
 pub const MAX_STEPS: usize = 100;
 
-const PAGE: usize = 2000;
+pub const PAGE: usize = 2000;
 
 static RUNTIME: LazyLock<Runtime> = LazyLock::new(|| {
     let runtime =

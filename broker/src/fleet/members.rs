@@ -50,16 +50,19 @@ impl Fleet {
     /// Deletes the orders that all had applied at the last call, by when their answers were read.
     /// Returns how far all have come now.
     pub fn sweep_orders(&self, applied_before: i64) -> Result<i64> {
+        let members = self.etcd.list("members/")?;
+        let applied = members.iter().map(|member| Ok(membership(member)?.applied)).collect::<Result<Vec<_>>>()?;
+        // An etcd that was emptied since the last call counts its revisions anew.
+        let least = applied.iter().copied().min().unwrap_or(0);
         let (done, open): (Vec<_>, Vec<_>) =
-            self.etcd.list("orders/")?.into_iter().partition(|order| order.created <= applied_before);
+            self.etcd.list("orders/")?.into_iter().partition(|order| order.created <= applied_before.min(least));
         for orders in done.chunks(MAX_STEPS / 2) {
             let keys =
                 orders.iter().flat_map(|order| [order.key.clone(), format!("answers/{}/", last_part(order)).into()]);
             self.etcd.run(keys.map(|key| self.etcd.delete(key)).collect())?;
         }
-        let (present, mut least): (Vec<_>, _) = (self.etcd.list("present/")?.iter().map(last_part).collect(), i64::MAX);
-        for member in self.etcd.list("members/")? {
-            let applied = membership(&member)?.applied;
+        let present: Vec<_> = self.etcd.list("present/")?.iter().map(last_part).collect();
+        for (member, applied) in members.into_iter().zip(applied) {
             if !present.contains(&last_part(&member))
                 && open.iter().filter(|order| order.created > applied).count() > MAX_MISSED_ORDERS
             {
@@ -69,8 +72,7 @@ impl Fleet {
                     vec![self.etcd.delete(&member.key)],
                 )?;
             }
-            least = least.min(applied);
         }
-        Ok(if least == i64::MAX { 0 } else { least })
+        Ok(least)
     }
 }

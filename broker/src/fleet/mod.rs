@@ -12,7 +12,7 @@
 //! | `orders/ID`, `answers/ID/BROKER` | An order, and what it did on a host | until all have applied it |
 //! | `turns/BROKER/ID` | The stores that a commit wants. Its revision is the fencing number | as the lease |
 //! | `tasks/NAME` | Its broker, and its description | |
-//! | `keys/ID`, `labels/PATH`, `touches/PATH` | What a broker that joins has to know | |
+//! | `keys/ID/TRUST`, `labels/PATH\0LABEL`, `touches/PATH\0WORKFLOW` | What a broker that joins has to know | |
 //! | `checkpoints/BROKER` | The latest checkpoint of its audit record | |
 //!
 //! These are a stored format. Values are JSON, but for tasks and answers, which are protobuf.
@@ -25,7 +25,7 @@ mod roster;
 mod settings;
 mod turns;
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicI64, Ordering};
 use std::time::Duration;
@@ -36,9 +36,9 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 pub use members::Membership;
-pub use orders::{Action, Order, Report, Target};
+pub use orders::{Action, Given, Order, Report, Target};
 pub use settings::Settings;
-pub use turns::{Turn, overlap};
+pub use turns::Turn;
 
 use self::etcd::Etcd;
 use crate::error::{Doing, Error, Result};
@@ -60,12 +60,16 @@ pub struct Fleet {
     pub contact: Arc<Contact>,
     /// Rung when there may be new orders.
     pub orders_bell: Arc<Bell>,
-    /// Rung when this broker's tasks have changed.
+    /// Rung when this broker has something to tell the others.
     pub roster_bell: Bell,
     /// The names that were claimed or given up since the roster was last brought up to date.
     moved_names: Mutex<Vec<String>>,
     /// The keys of the turns that are in use or awaited.
     turns: Mutex<Vec<String>>,
+    /// The folder of the orders that have yet to reach etcd.
+    unsent: PathBuf,
+    /// The id of the membership for which it has learnt the facts.
+    pub member_id: Mutex<String>,
 }
 
 #[derive(Default)]
@@ -101,12 +105,23 @@ fn last_part(pair: &Pair) -> String {
 impl Fleet {
     pub fn new(settings: &Settings, state: &Path, id: String) -> Result<Arc<Self>> {
         let etcd = Etcd::new(settings.endpoints(state)?, settings.prefix());
-        let (lease, contact, orders_bell, roster_bell, moved_names, turns): (_, _, Arc<Bell>, _, _, _) =
-            Default::default();
+        let orders_bell = Arc::<Bell>::default();
         let bell = orders_bell.clone();
         etcd.watch("orders/", move || bell.ring());
-        let (host, lease_time) = (settings.host(), settings.lease());
-        Ok(Arc::new(Self { etcd, id, host, lease_time, lease, contact, orders_bell, roster_bell, moved_names, turns }))
+        Ok(Arc::new(Self {
+            etcd,
+            id,
+            host: settings.host(),
+            lease_time: settings.lease(),
+            lease: 0.into(),
+            contact: Arc::default(),
+            orders_bell,
+            roster_bell: Bell::default(),
+            moved_names: Mutex::default(),
+            turns: Mutex::default(),
+            unsent: state.join("unsent"),
+            member_id: Mutex::default(),
+        }))
     }
 
     /// Renews the lease, or takes a new one. Returns until when that keeps the broker in touch,

@@ -10,11 +10,13 @@ use leasefs_schema::TaskName;
 use prost::Message;
 use serde::{Deserialize, Serialize};
 
+use super::etcd::PAGE;
 use super::members::{Member, Membership};
 use super::{Fleet, decode, encode, last_part};
 use crate::database::{Key, Origin};
-use crate::disk::random_hex;
-use crate::error::{Error, Result};
+use crate::disk::{self, random_hex};
+use crate::error::{Doing, Error, Result};
+use crate::time::now_ms;
 
 /// How long a broker that is in touch may take to empty a stuck kernel's caches.
 const WORKING_TIME: Duration = Duration::from_secs(12);
@@ -68,9 +70,12 @@ pub enum Order {
 }
 
 #[derive(Serialize, Deserialize)]
-struct Given {
+pub struct Given {
     by: String,
-    order: Order,
+    pub order: Order,
+    /// When, by its giver's clock. 0.3.0 leaves it out.
+    #[serde(default = "now_ms")]
+    pub time_ms: u64,
 }
 
 /// What an action did.
@@ -78,18 +83,27 @@ pub type Report = v1::RevokeResponse;
 
 /// The orders that this broker has to apply, oldest first, each with its id.
 pub struct Backlog {
-    pub orders: Vec<(String, Order)>,
+    pub orders: Vec<(String, Given)>,
     /// The revision of the newest, its own included.
     pub last: Option<i64>,
 }
 
 impl Fleet {
     /// Makes the `facts` true with it. Returns its id.
-    pub(super) fn give(&self, order: Order, mut facts: Vec<Step>) -> Result<String> {
+    pub(super) fn give(&self, order: Order, facts: Vec<Step>) -> Result<String> {
         let id = random_hex();
+        self.send(&id, self.wrap(order), facts).map(|()| id)
+    }
+
+    fn wrap(&self, order: Order) -> Vec<u8> {
+        encode(&Given { by: self.id.clone(), order, time_ms: now_ms() })
+    }
+
+    /// Sending it again does nothing.
+    fn send(&self, id: &str, given: Vec<u8>, mut facts: Vec<Step>) -> Result<()> {
         let key = format!("orders/{id}");
-        facts.push(self.etcd.put(&key, encode(&Given { by: self.id.clone(), order }), 0));
-        self.etcd.run_if(&key, 0, facts).map(|_| id)
+        facts.push(self.etcd.put(&key, given, 0));
+        self.etcd.run_if(&key, 0, facts).map(drop)
     }
 
     /// Returns when every other broker has answered, or has lost its lease. With the answers come
@@ -153,23 +167,51 @@ impl Fleet {
         Ok(report)
     }
 
-    /// Gives the order, however long etcd is away, and waits for no answer.
-    pub fn insist(&self, order: &Order) {
-        while self.give(order.clone(), Vec::new()).is_err() && !self.contact.has_ended() {
-            std::thread::sleep(LONGEST_PAUSE);
-        }
+    /// Has the order given, however long etcd or this broker is away, and waits for no answer.
+    pub fn insist(&self, order: Order) -> Result<()> {
+        let (id, given) = (random_hex(), self.wrap(order));
+        let saved = disk::create_private_folder(&self.unsent)
+            .and_then(|()| disk::sync_parent(&self.unsent))
+            .and_then(|()| disk::replace_durably(&self.unsent.join(&id), &given));
+        self.roster_bell.ring();
+        // A full disk must not keep it from the others.
+        saved.or_else(|_| self.send(&id, given, Vec::new()))
+    }
+
+    fn unsent_ids(&self) -> impl Iterator<Item = String> {
+        let names = std::fs::read_dir(&self.unsent).into_iter().flatten().flatten().map(|entry| entry.file_name());
+        // A draft has an extension.
+        names.filter_map(|name| name.into_string().ok()).filter(|name| !name.contains('.'))
+    }
+
+    pub fn has_unsent(&self) -> bool {
+        !self.contact.has_ended() && self.unsent_ids().next().is_some()
+    }
+
+    pub fn send_unsent(&self) -> Result<()> {
+        self.unsent_ids().try_for_each(|id| {
+            let (file, sending) = (self.unsent.join(&id), || "pass an order on to the fleet".to_owned());
+            self.send(&id, std::fs::read(&file).doing(sending)?, Vec::new())?;
+            disk::remove_durably(&file).doing(sending)
+        })
     }
 
     pub fn backlog(&self, membership: &Membership) -> Result<Backlog> {
-        let mut orders = self.etcd.list_from(b"orders/", membership.applied + 1)?;
+        let list = || self.etcd.list_from(b"orders/", membership.applied + 1);
+        let mut orders = list()?;
+        let last = orders.iter().map(|order| order.created).max();
+        if orders.len() >= PAGE {
+            // One that was given between two pages may be missing, though a later one is there.
+            orders = list()?;
+            orders.retain(|order| Some(order.created) <= last);
+        }
         orders.sort_by_key(|order| order.created);
-        let mut backlog = Backlog { orders: Vec::new(), last: orders.last().map(|order| order.created) };
+        let mut backlog = Backlog { orders: Vec::new(), last };
         for pair in &orders {
-            let Given { by, order } = decode(pair)?;
+            let given: Given = decode(pair)?;
             // Its own labels are added again, in case an older order has cleared them since.
-            backlog
-                .orders
-                .extend((by != self.id || matches!(order, Order::Label { .. })).then(|| (last_part(pair), order)));
+            let is_due = given.by != self.id || matches!(given.order, Order::Label { .. });
+            backlog.orders.extend(is_due.then(|| (last_part(pair), given)));
         }
         Ok(backlog)
     }

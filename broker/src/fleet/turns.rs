@@ -1,15 +1,16 @@
 //! Orders the commits of all hosts to one store.
 
 use std::io;
-use std::path::Path;
 use std::sync::atomic::Ordering;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use super::{Fleet, decode, encode};
 use crate::disk::random_hex;
 use crate::error::{Error, Result};
+use crate::reservations::any_overlap;
 
-const LOOK_INTERVAL: Duration = Duration::from_millis(10);
+const SHORTEST_PAUSE: Duration = Duration::from_millis(10);
+const LONGEST_PAUSE: Duration = Duration::from_millis(250);
 
 /// The sole right to write to some stores. It ends with the lease under which it was taken.
 pub struct Turn<'a> {
@@ -18,10 +19,6 @@ pub struct Turn<'a> {
     lease: i64,
     /// A later turn at any of its stores has a higher one.
     pub number: i64,
-}
-
-pub fn overlap(a: &[String], b: &[String]) -> bool {
-    a.iter().any(|a| b.iter().any(|b| Path::new(a).starts_with(b) || Path::new(b).starts_with(a)))
 }
 
 impl Fleet {
@@ -47,16 +44,18 @@ impl Fleet {
         self.turns.lock().push(key.clone());
         let own = self.etcd.run_if(key, 0, vec![self.etcd.put(&*key, encode(&shared), turn.lease)])?;
         turn.number = own.map_or(0, |own| own.created);
+        let start = Instant::now();
         loop {
-            let mut is_first = true;
+            let mut ahead = 0;
             for earlier in self.etcd.list("turns/")?.iter().filter(|other| other.created < turn.number) {
-                is_first &= !overlap(&decode::<Vec<_>>(earlier)?, &shared);
+                ahead += u32::from(any_overlap(&decode::<Vec<_>>(earlier)?, &shared));
             }
             turn.time_left().map_err(|error| Error::Fleet(error.to_string()))?;
-            if is_first {
+            if ahead == 0 {
                 return Ok(turn);
             }
-            std::thread::sleep(LOOK_INTERVAL);
+            // Only the next in line, behind a short commit, gains by looking often.
+            std::thread::sleep((SHORTEST_PAUSE * ahead).max(start.elapsed() / 20).min(LONGEST_PAUSE));
         }
     }
 }

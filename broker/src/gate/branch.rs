@@ -9,13 +9,14 @@ use std::io;
 use leasefs_schema::{Hold, RelPath};
 
 use super::Selection;
-use super::change_set::{Bytes, Change, ChangeSet, MountChanges, SYMLINK_MODE, Side};
-use super::survey::judge;
+use super::change_set::{Bytes, Change, ChangeSet, MountChanges, Side};
+use super::holds::{judge, looks_around};
 use super::task_git::{TaskGit, landed_tips, save_landed_tips};
 use crate::error::{Doing, Error, FsResult, Result};
 use crate::git::import::Verified;
 use crate::git::{Repository, Touched};
 use crate::source::Found;
+use crate::store::SYMLINK_MODE;
 use crate::task::{SharedWorkspace, Work};
 use crate::workspace::Workspace;
 
@@ -69,7 +70,7 @@ pub fn propose(
     let landed = on_branch.filter(|tip| landed_tips(work).is_ok_and(|landed| landed.contains(tip)));
     let known = [git.origin.refs.tips(), Vec::from_iter(landed)].concat();
     if let Some(start) = git.origin.refs.head_id()
-        && host.git().answer(&["cat-file", "-e", start]).doing(reading)?.is_none()
+        && !host.has(start).doing(reading)?
     {
         return Err(Error::Precondition(format!(
             "the host's repository has lost commit {start:.12}, on which task {name} built\n`leasefs commit {name}` still commits its files."
@@ -77,6 +78,7 @@ pub fn propose(
     }
     let commits = git.export(work).and_then(|objects| objects.verify(tip, &known)).doing(reading)?;
     let touched = commits.touched().doing(reading)?;
+    let trees = touched.iter().any(looks_around).then(|| commits.trees(&touched)).transpose().doing(reading)?;
 
     let mut workspace = workspace.lock();
     let mut changes: BTreeMap<RelPath, Change> = BTreeMap::new();
@@ -90,7 +92,7 @@ pub fn propose(
         let is_submodule = touched.new_mode == SUBMODULE_MODE;
         let step = change_of(&commits, touched).doing(reading)?;
         let place = workspace.source.policy().place(&step.path);
-        let hold = judge(&mut workspace, &place, &step).doing(reading)?;
+        let hold = judge(&mut workspace, trees.as_ref(), &place, &step).doing(reading)?;
         let change = changes.entry(step.path.clone()).or_insert_with(|| step.clone());
         // What one commit adds and another removes still reaches the host, so it stays listed.
         change.new = step.new.or(change.new.take().filter(|_| change.old.is_none()));

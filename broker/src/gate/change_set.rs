@@ -5,27 +5,13 @@ use std::io::{self, Write};
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use leasefs_schema::{Hold, Operation, RelPath};
+use leasefs_schema::{Hold, Operation, RelPath, TaskName};
 
 use crate::database::Committed;
+use crate::error::{Error, Result};
 use crate::overlay::{Content, Hash, Reader};
 use crate::progress::Progress;
-use crate::store::{Entry, Kind, SharedStore, is_executable};
-
-pub const FOLDER_MODE: u32 = 0o040000;
-pub const SYMLINK_MODE: u32 = 0o120000;
-pub const EXECUTABLE_MODE: u32 = 0o100755;
-const FILE_MODE: u32 = 0o100644;
-
-/// All that travels of a mode, as git writes it.
-pub fn git_mode(kind: Kind, permissions: u16) -> u32 {
-    match kind {
-        Kind::Folder => FOLDER_MODE,
-        Kind::Symlink => SYMLINK_MODE,
-        _ if is_executable(permissions) => EXECUTABLE_MODE,
-        _ => FILE_MODE,
-    }
-}
+use crate::store::{Entry, FOLDER_MODE, Kind, SYMLINK_MODE, SharedStore};
 
 /// A path before or after a change.
 #[derive(Clone)]
@@ -238,6 +224,14 @@ impl ChangeSet {
 
     pub fn is_empty(&self) -> bool {
         self.changes().next().is_none() && self.tip.is_none()
+    }
+
+    /// A selected path without a change is likely a slip.
+    pub fn check_selection(&self, task: &TaskName) -> Result<()> {
+        let Some(path) = self.untouched.first() else { return Ok(()) };
+        Err(Error::Invalid(format!(
+            "task {task} has no change at {path}, so nothing was done\n`leasefs diff {task} --name-status` lists its changes."
+        )))
     }
 
     pub fn start_progress(&self, progress: &Progress) {

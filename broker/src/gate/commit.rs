@@ -1,7 +1,6 @@
 //! Commits: has a task's changes judged, and sees them into their stores.
 
 use std::io::Write;
-use std::path::Path;
 use std::sync::Arc;
 
 use ed25519_dalek::SigningKey;
@@ -15,12 +14,11 @@ use super::shown::Shown;
 use super::turn::{Turn, Turns};
 use super::verdict::{CommitOptions, Evidence, Outcome, judge};
 use super::{
-    Binary, Check, Selection, approval, branch, doubts, intent, receipt, task_git, undo_record, undoing, upload,
-    write_patch,
+    Binary, Check, Selection, approval, branch, doubts, intent, receipt, task_git, undo_record, upload, write_patch,
 };
 use crate::audit::{Entry, Kind};
 use crate::database::{Database, Receipt};
-use crate::error::{Doing, Error, Result};
+use crate::error::{Doing, Result};
 use crate::fleet::Fleet;
 use crate::snapshots;
 use crate::store::StepError;
@@ -49,72 +47,8 @@ impl Gate {
         Self { key, database, check, shown: Shown::default(), turns: Turns::new(fleet) }
     }
 
-    pub fn has_interrupted_commit(task_folder: &Path) -> bool {
-        intent::is_pending(task_folder)
-    }
-
-    pub fn has_interrupted_upload(task_folder: &Path) -> bool {
-        upload::is_pending(task_folder)
-    }
-
-    /// Finishes or clears away a commit that a crash or an error interrupted.
-    pub fn recover(&self, work: &mut Work) -> Result<()> {
-        if [intent::is_pending, upload::is_pending, undoing::is_pending]
-            .iter()
-            .all(|is_pending| !is_pending(&work.task.folder))
-        {
-            return Ok(());
-        }
-        let turn = self.turns.take_here(&work.authored_mounts());
-        if let Some(receipt) = intent::recover(work, &self.database)? {
-            upload::close(work)?;
-            record_landing(work, &receipt);
-            let reviewed = Reviewed::of(work)?;
-            let mut workspaces = reviewed.lock();
-            let mut changes = reviewed.freeze(&mut workspaces, &Selection::default())?;
-            changes.mounts.iter_mut().for_each(|mount| mount.changes.clear());
-            settle(&mut workspaces, &changes, false)?;
-            undoing::end(work).and_then(|()| intent::close(work))?;
-        } else if undoing::is_pending(&work.task.folder) {
-            let reviewed = Reviewed::of(work)?;
-            undoing::call_off(work, &mut reviewed.lock())?;
-        }
-        drop(turn);
-        if let Some(intent) = upload::Intent::load(work)? {
-            // A server that is down must not keep the task from being used.
-            if let Err(error) = self.finish_upload(work, &intent) {
-                tracing::warn!(task = %work.task.name, %error, "an interrupted commit was not finished; the rest stays in the task");
-                work.record(
-                    Entry::new(Kind::Refusal, "commit")
-                        .because("it was interrupted")
-                        .with_detail(&intent.receipt.digest),
-                )
-                .ok();
-            }
-            upload::close(work)?;
-        }
-        Ok(())
-    }
-
-    fn finish_upload(&self, work: &mut Work, intent: &upload::Intent) -> Result<()> {
-        let reviewed = Reviewed::of(work)?;
-        let turn = self.turns.take(&reviewed.mounts)?;
-        let mut workspaces = reviewed.lock();
-        let mut changes = reviewed.freeze(&mut workspaces, &intent.selection(work))?;
-        if !intent.keep_own(&mut changes) {
-            return Err(Error::Precondition("others have changed its paths since".into()));
-        }
-        match self.land(work, &turn, &mut workspaces, &mut changes, intent.receipt.clone(), false)? {
-            Outcome::Conflict(reason) => Err(Error::Precondition(reason)),
-            _ => {
-                record_landing(work, &intent.receipt);
-                Ok(())
-            }
-        }
-    }
-
     /// Remote stores come first, since a commit to folders can still be called off whole.
-    fn land(
+    pub(super) fn land(
         &self,
         work: &Work,
         turn: &Turn,
@@ -134,8 +68,8 @@ impl Gate {
         undo_record::save(work, &self.database, &receipt, changes)?;
         if upload::is_needed(changes) {
             workspaces
-                .iter()
-                .try_for_each(|workspace| workspace.overlay.begin_sync().run())
+                .iter_mut()
+                .try_for_each(|workspace| workspace.overlay.sync())
                 .doing(|| "sync the task".into())?;
             upload::open(work, changes, &receipt)?;
         }
@@ -151,7 +85,7 @@ impl Gate {
                 .map(|landed| landed.map_err(Stopped::from)),
             stopped => Ok(stopped),
         };
-        upload::close(work)?;
+        upload::PLAN.remove(work)?;
         let Err(Stopped { cause, unsure, .. }) = outcome? else {
             changes.mounts.iter_mut().flat_map(|mount| &mut mount.changes).for_each(|change| change.has_landed = false);
             settle(workspaces, changes, is_everything).and_then(|()| intent::close(work))?;
@@ -298,7 +232,7 @@ pub(super) fn record_landing(work: &Work, receipt: &Receipt) {
 }
 
 /// Lets the paths that the stores now agree with follow their stores again.
-fn settle(workspaces: &mut [MutexGuard<Workspace>], changes: &ChangeSet, everything: bool) -> Result<()> {
+pub(super) fn settle(workspaces: &mut [MutexGuard<Workspace>], changes: &ChangeSet, everything: bool) -> Result<()> {
     for (workspace, mount) in workspaces.iter_mut().zip(&changes.mounts) {
         let landed = mount.changes.iter().map(|change| (&change.path, change.new.as_ref().map(|new| new.hash)));
         let unchanged = mount.unchanged.iter().map(|(path, hash)| (path, *hash));
@@ -311,7 +245,7 @@ fn settle(workspaces: &mut [MutexGuard<Workspace>], changes: &ChangeSet, everyth
             .doing(|| "update the task after its commit".into())?;
         workspace.trail.start_afresh();
         workspace.overlay.tidy_at_rest();
-        workspace.overlay.begin_sync().run().doing(|| "sync the task after its commit".into())?;
+        workspace.overlay.sync().doing(|| "sync the task after its commit".into())?;
     }
     Ok(())
 }

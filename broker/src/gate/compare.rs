@@ -8,10 +8,10 @@ use std::io;
 
 use leasefs_schema::RelPath;
 
-use super::change_set::{Bytes, Change, Conflict, Side, git_mode};
+use super::change_set::{Bytes, Change, Conflict, Side};
 use crate::outline::{MAX_OUTLINED_BYTES, contains_edit, outline};
 use crate::overlay::{Base, Body, Hash, Ino, Node, Overlay, Seen, Tie};
-use crate::store::{Entry, Kind, Store, Version};
+use crate::store::{Entry, Kind, Store, Version, git_mode};
 
 /// A larger file is not read again to confirm that an unchanged version has unchanged content.
 const MAX_CONFIRMED_BYTES: u64 = 16 << 20;

@@ -23,11 +23,22 @@ pub fn hold_reversals(workspace: &Workspace, found: &mut MountChanges) -> io::Re
         );
         let host = Repository::at(&found.store.host_path(&origin.work_tree));
         let Some((host, start)) = host.zip(origin.refs.head_id()) else { continue };
-        let Ok(touched) = host.touched_since(start) else {
-            notes.push(format!(
-                "the host's repository{place} has lost commit {start:.12}, where the task's git began; the task's files can still be committed"
-            ));
-            continue;
+        let touched = match host.touched_since(start) {
+            Ok(touched) => touched,
+            Err(_) if matches!(host.has(start), Ok(false)) => {
+                notes.push(format!(
+                    "the host's repository{place} has lost commit {start:.12}, where the task's git began; the task's files can still be committed"
+                ));
+                continue;
+            }
+            Err(error) => {
+                notes.push(format!("the host's commits{place} could not be read: {error}"));
+                let inside = found.changes.iter_mut().filter(|change| change.path.starts_with(&origin.work_tree));
+                inside
+                    .filter(|change| !change.implied)
+                    .for_each(|change| _ = change.hold.get_or_insert(Hold::MayUndoHostCommit));
+                continue;
+            }
         };
         for touched in touched {
             let Ok(path) = origin.work_tree.join_path(&touched.path) else { continue };

@@ -10,19 +10,20 @@ use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
-use super::change_set::{Bytes, Change, EXECUTABLE_MODE, MountChanges};
+use super::change_set::{Bytes, Change, MountChanges};
+use super::pending::Pending;
 use super::undo_record;
 use crate::database::{Database, Receipt};
-use crate::disk::{self, if_present};
+use crate::disk::if_present;
 use crate::error::{Doing, Result};
 use crate::progress::Progress;
 use crate::store::folder::plan::Plan;
 use crate::store::folder::staging::{Edit, NewEntry, Staging};
-use crate::store::{Folder, StepError, Store};
+use crate::store::{EXECUTABLE_MODE, Folder, StepError, Store};
 use crate::task::Work;
 
-const STAGING: &str = "commit.staging";
-const READY: &str = "commit.ready";
+const STAGING: Pending<Intent> = Pending::new("commit.staging", "the commit's plan");
+const READY: Pending<Intent> = Pending::new("commit.ready", "the commit's plan");
 
 #[derive(Serialize, Deserialize)]
 struct Intent {
@@ -32,7 +33,7 @@ struct Intent {
 }
 
 pub fn is_pending(task_folder: &Path) -> bool {
-    task_folder.join(STAGING).exists() || task_folder.join(READY).exists()
+    STAGING.is_in(task_folder) || READY.is_in(task_folder)
 }
 
 /// The inner error is why nothing was applied.
@@ -42,8 +43,6 @@ pub fn carry_out(
     mounts: &[MountChanges],
     receipt: &Receipt,
 ) -> Result<Result<(), StepError>> {
-    let (staging_path, ready_path) = (work.task.folder.join(STAGING), work.task.folder.join(READY));
-    let saving = || "save the commit's plan".to_owned();
     let folders = || mounts.iter().filter_map(|mount| Some((mount, mount.store.folder()?)));
     let stagings = folders().enumerate().map(|(index, (mount, folder))| {
         let edits = mount.changes.iter().map(|change| edit(mount, change, &work.task.progress)).collect();
@@ -55,11 +54,11 @@ pub fn carry_out(
         plans: plans().map(|(store, plan)| (store.path().into(), plan.clone())).collect(),
         receipt: receipt.clone(),
     };
-    disk::replace_durably(&staging_path, &postcard::to_stdvec(&intent).doing(saving)?).doing(saving)?;
+    STAGING.save(work, &intent)?;
 
     let mut outcome = stagings.iter().try_for_each(Staging::write);
     if outcome.is_ok() {
-        disk::rename_durably(&staging_path, &ready_path).doing(saving)?;
+        STAGING.turn_into(work, &READY)?;
         outcome = plans().try_for_each(|(store, plan)| plan.apply(store));
         if outcome.is_ok() {
             return finish(work, database, plans(), receipt).map(Ok);
@@ -67,26 +66,24 @@ pub fn carry_out(
         let undoing = || "undo a commit that failed, so the next command will finish it instead".to_owned();
         plans().try_for_each(|(store, plan)| plan.undo(store)).doing(undoing)?;
         plans().try_for_each(|(store, plan)| plan.sync(store, false)).doing(undoing)?;
-        disk::rename_durably(&ready_path, &staging_path).doing(undoing)?;
+        READY.turn_into(work, &STAGING)?;
     }
     clean_up(plans())?;
-    remove(&staging_path)?;
+    STAGING.remove(work)?;
     Ok(outcome)
 }
 
 /// Deals with a commit that was interrupted. Returns its receipt if it landed.
 pub fn recover(work: &Work, database: &Database) -> Result<Option<Receipt>> {
     let action = || format!("recover the interrupted commit of task {}", work.task.name);
-    for name in [READY, STAGING] {
-        let path = work.task.folder.join(name);
-        let Some(bytes) = if_present(fs::read(&path)).doing(action)? else { continue };
-        let intent: Intent = postcard::from_bytes(&bytes).doing(action)?;
+    for (file, is_ready) in [(READY, true), (STAGING, false)] {
+        let Some(intent) = file.load(work)? else { continue };
         // A store that is gone has nothing left to finish.
         let stores = intent.plans.iter().map(|(store, _)| if_present(work.task.stores.open_folder(store)));
         let stores = stores.collect::<io::Result<Vec<_>>>().doing(action)?;
         let plans = || stores.iter().zip(&intent.plans).filter_map(|(store, (_, plan))| Some((store.as_ref()?, plan)));
-        if name == STAGING {
-            return clean_up(plans()).and_then(|()| remove(&path)).map(|()| None);
+        if !is_ready {
+            return clean_up(plans()).and_then(|()| file.remove(work)).map(|()| None);
         }
         for error in plans().flat_map(|(store, plan)| plan.resume(store)) {
             tracing::warn!(task = %work.task.name, %error, "this path of an interrupted commit stays in the task");
@@ -115,11 +112,7 @@ fn finish<'a>(
 
 /// Ends a commit that landed, once its overlays have durably caught up with it.
 pub fn close(work: &Work) -> Result<()> {
-    remove(&work.task.folder.join(READY))
-}
-
-fn remove(intent: &Path) -> Result<()> {
-    disk::remove_durably(intent).doing(|| "close the commit".into())
+    READY.remove(work)
 }
 
 /// Durably, since nothing would remove them once the plan is gone.

@@ -1,7 +1,7 @@
 //! The only way from an overlay to a store.
 //!
 //! A survey freezes a task's changes and judges each one. A commit applies a frozen change set
-//! whole, or not at all.
+//! to folders whole or not at all; to a bucket, so that trying again finishes it.
 
 pub mod approval;
 mod between;
@@ -10,14 +10,16 @@ mod change_set;
 mod check;
 mod commit;
 mod compare;
-mod doubts;
+pub mod doubts;
 mod explain;
+mod holds;
 mod host_git;
 mod ignore;
 mod intent;
-mod links;
 mod patch;
+mod pending;
 mod receipt;
+mod recovery;
 pub mod resolve;
 mod review;
 mod selection;
@@ -32,7 +34,7 @@ mod upload;
 mod verdict;
 
 pub use between::changes_between;
-pub use change_set::{Change, ChangeSet, FOLDER_MODE, MountChanges};
+pub use change_set::{Change, ChangeSet, MountChanges};
 pub use check::Check;
 pub use commit::Gate;
 pub use explain::explain;

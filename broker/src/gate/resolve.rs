@@ -4,12 +4,12 @@ use std::collections::{BTreeSet, HashSet};
 
 use leasefs_schema::RelPath;
 
-use super::Selection;
 use super::change_set::{Change, Conflict, MountChanges};
 use super::compare::{moved_from, origin_outline, side_on_host};
 use super::review::Reviewed;
+use super::{Selection, doubts};
 use crate::audit::{Entry, Kind};
-use crate::error::{Doing, Error, FsResult, Result};
+use crate::error::{Doing, FsResult, Result};
 use crate::merge::merge;
 use crate::overlay::Base;
 use crate::snapshots;
@@ -54,12 +54,7 @@ pub fn resolve(work: &mut Work, selection: &Selection, way: Way) -> Result<(Vec<
 fn apply(work: &Work, reviewed: &Reviewed, selection: &Selection, way: Way, all: &mut Vec<Resolved>) -> Result<()> {
     let mut workspaces = reviewed.lock();
     let set = reviewed.freeze(&mut workspaces, selection)?;
-    if let Some(path) = set.untouched.first() {
-        let task = &work.task.name;
-        return Err(Error::Invalid(format!(
-            "task {task} has no change at {path}\n`leasefs diff {task} --name-status` lists its changes."
-        )));
-    }
+    set.check_selection(&work.task.name)?;
     for (workspace, mount) in workspaces.iter_mut().zip(&set.mounts) {
         let chosen: Vec<_> =
             mount.changes.iter().filter(|change| way == Way::Discard || change.conflict.is_some()).collect();
@@ -83,6 +78,7 @@ fn apply(work: &Work, reviewed: &Reviewed, selection: &Selection, way: Way, all:
             all.push(Resolved { mount: mount.label.clone(), path: change.path.clone(), outcome });
         }
         if matches!(way, Way::TakeHost | Way::Discard) {
+            doubts::forget(work, |path| chosen.iter().any(|change| mount.store.host_path(&change.path) == path))?;
             drop_changes(workspace, &chosen).doing(settling)?;
         }
     }
@@ -123,8 +119,8 @@ fn drop_changes(workspace: &mut Workspace, changes: &[&Change]) -> FsResult<()> 
     }
     workspace.revert(&Vec::from_iter(paths))?;
     // A folder that only these changes kept gives way to what the host has there.
-    let blocked = changes.iter().filter(|change| change.conflict == Some(Conflict::Blocked));
-    blocked.flat_map(|change| change.path.ancestors()).try_for_each(|folder| workspace.resolve(&folder).map(drop))
+    let mut blocked = changes.iter().filter(|change| change.conflict == Some(Conflict::Blocked));
+    blocked.try_for_each(|change| workspace.resolve(&change.path).map(drop))
 }
 
 fn base_on_host(mount: &MountChanges, change: &Change) -> Option<Base> {

@@ -23,7 +23,7 @@ impl Reviewed {
     pub fn of(work: &mut Work) -> Result<Self> {
         let mounts = work.authored_mounts();
         let workspaces = mounts.iter().map(|mount| work.workspace(mount)).collect::<Result<Vec<_>>>()?;
-        doubts::clear_up(work, &mounts, &workspaces)?;
+        doubts::clear_up(work)?;
         work.collect_mapped_writes()?;
         Ok(Self { mounts, workspaces })
     }
@@ -32,6 +32,11 @@ impl Reviewed {
         let mounts = work.authored_mounts();
         let open = |mount| snapshots::open(work, name, mount).map(|workspace| Arc::new(Mutex::new(workspace)));
         Ok(Self { workspaces: mounts.iter().map(open).collect::<Result<_>>()?, mounts })
+    }
+
+    /// What a mount goes by in a change set.
+    pub fn label(&self, index: usize) -> String {
+        if index == 0 { String::new() } else { self.mounts[index].name.clone() }
     }
 
     /// The task's file operations wait while these are held.
@@ -62,7 +67,6 @@ impl Reviewed {
         let mut set = ChangeSet::default();
         let selected = selection.resolve(&self.mounts)?;
         for (index, (mount, workspace)) in self.mounts.iter().zip(workspaces).enumerate() {
-            let label = if index == 0 { String::new() } else { mount.name.clone() };
             let reviewing = || format!("review the changes to {}", mount.store);
             let own_view = workspace.source.store().clone();
             if let Some(remote) = own_view.remote() {
@@ -74,7 +78,7 @@ impl Reviewed {
                     }
                 }
             }
-            let surveyed = Survey::new(workspace).run(label, &selected[index]);
+            let surveyed = Survey::new(workspace).run(self.label(index), &selected[index]);
             let views = [workspace.source.swap_view(own_view.clone()), own_view];
             set.notes.extend(
                 views.iter().filter_map(|view| view.remote()).flat_map(|view| view.skipped()).collect::<BTreeSet<_>>(),

@@ -7,16 +7,18 @@ use std::rc::Rc;
 use leasefs_schema::{Hold, Landing, Operation, Place, RelPath};
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::change_set::{Bytes, Change, Conflict, LeftOutBecause, MountChanges, Side};
+use super::change_set::{Change, Conflict, LeftOutBecause, MountChanges, Side};
 use super::compare::{Comparison, compare, moved_from};
+use super::holds::judge;
 use super::ignore::Ignores;
-use super::links::{judge_repository, judge_symlink};
 use crate::error::FsResult;
-use crate::overlay::{Ino, Node, ROOT};
+use crate::overlay::{Ino, Node, ROOT, Tie};
 use crate::source::Found;
 use crate::store::remote::Wanted;
 use crate::store::{Entry, Kind, Store};
 use crate::workspace::Workspace;
+
+type LeftOut = (RelPath, LeftOutBecause);
 
 /// What is known of a path from its name and from the folders above it.
 struct Facts {
@@ -81,6 +83,7 @@ impl<'a> Survey<'a> {
         if let Some(remote) = found.store.remote() {
             remote.read_ahead(self.workspace.overlay.bases().cloned().collect(), Wanted::Details);
         }
+        let mut others = Vec::new();
         for (path, ino) in touched_paths(self.workspace)? {
             let mut nearest = everything.then(RelPath::root);
             for above in [path.clone()].into_iter().chain(path.ancestors()).take_while(|_| !everything) {
@@ -89,12 +92,15 @@ impl<'a> Survey<'a> {
                     nearest.get_or_insert(above);
                 }
             }
-            // A selected path cannot land unless the file that stood in its folder's place goes.
-            let replaced_file = self.workspace.overlay.base(&path).is_some_and(|base| base.entry.kind != Kind::Folder);
-            if nearest.is_some() || (leading.contains(&path) && replaced_file && self.is_folder(&path, ino)?) {
-                self.visit(&path, ino, nearest.as_ref(), &mut found)?;
+            match nearest {
+                Some(nearest) => self.visit(&path, ino, &nearest, &mut found)?,
+                None if leading.contains(&path) && self.must_come_along(&path, ino)? => {
+                    self.visit(&path, ino, &path, &mut found)?
+                }
+                None => others.push((path, ino)),
             }
         }
+        self.find_other_ends(&found, others)?;
         self.hold_half_moves(&mut found);
         self.resolve_folders(&mut found)?;
         self.pair_renames(&mut found);
@@ -143,38 +149,49 @@ impl<'a> Survey<'a> {
         ino.map_or(Ok(was_folder), |ino| Ok(overlay.node(ino)?.is_folder()))
     }
 
-    fn visit(
-        &mut self,
-        path: &RelPath,
-        ino: Option<Ino>,
-        named: Option<&RelPath>,
-        found: &mut MountChanges,
-    ) -> FsResult<()> {
-        let is_folder = self.is_folder(path, ino)?;
+    /// For a folder above a selected path: whether a file has to make way for it, or it has permissions to keep.
+    fn must_come_along(&self, path: &RelPath, ino: Option<Ino>) -> FsResult<bool> {
+        let overlay = &self.workspace.overlay;
+        let Some(node) = ino.map(|ino| overlay.node(ino)).transpose()? else { return Ok(false) };
+        let replaces_file = overlay.base(path).is_some_and(|base| base.entry.kind != Kind::Folder);
+        Ok(node.is_folder() && (replaces_file || matches!(node.tie, Tie::Own { store_mode: Some(_) })))
+    }
+
+    /// The path's facts, and the topmost path that it is left out with, if it is. Naming an ignored path takes it in.
+    fn sort_out(&mut self, path: &RelPath, ino: Option<Ino>, named: &RelPath) -> FsResult<(Facts, Option<LeftOut>)> {
         let above = self.folder_facts(&path.parent().unwrap_or_default())?;
-        let mut facts = self.facts(path, is_folder)?;
-        let mut count = |from: RelPath, reason| {
-            let counts = found.left_out.entry((from, reason)).or_default();
-            *(if ino.is_some() { &mut counts.written } else { &mut counts.deleted }) +=
-                u64::from(!is_folder || reason == LeftOutBecause::Git);
-        };
-        let is_named = |from: &RelPath| named.is_some_and(|named| named.starts_with(from));
+        let mut facts = self.facts(path, self.is_folder(path, ino)?)?;
         let left_out = if facts.place.is_git() {
             Some((path.clone(), LeftOutBecause::Git))
         } else if let Some(from) = facts.scratch_from.take() {
             Some((from, LeftOutBecause::Scratch))
-        } else if let Some(from) = facts.ignored_from.take().filter(|from| facts.untracked && !is_named(from)) {
+        } else if let Some(from) = facts.ignored_from.take().filter(|from| facts.untracked && !named.starts_with(from))
+        {
             Some((from, LeftOutBecause::Ignored))
         } else {
             facts.on_host = self.look_on_host(&above, path, &facts.place)?;
             let is_hidden = facts.on_host == Found::Hidden || facts.place.is_hidden();
             is_hidden.then(|| (path.clone(), LeftOutBecause::Hidden))
         };
-        if let Some((from, reason)) = left_out {
+        if let Some((_, reason)) = left_out {
             self.stranded.extend(ino);
             if matches!(reason, LeftOutBecause::Ignored | LeftOutBecause::Hidden) {
                 self.surfaced.extend(self.workspace.overlay.base(path).and_then(|base| base.copy));
             }
+        }
+        Ok((facts, left_out))
+    }
+
+    fn visit(&mut self, path: &RelPath, ino: Option<Ino>, named: &RelPath, found: &mut MountChanges) -> FsResult<()> {
+        let is_folder = self.is_folder(path, ino)?;
+        let mut count = |from: RelPath, reason| {
+            let counts = found.left_out.entry((from, reason)).or_default();
+            *(if ino.is_some() { &mut counts.written } else { &mut counts.deleted }) +=
+                u64::from(!is_folder || reason == LeftOutBecause::Git);
+        };
+        let (facts, left_out) = self.sort_out(path, ino, named)?;
+        if let Some((from, reason)) = left_out {
+            let above = self.folder_facts(&path.parent().unwrap_or_default())?;
             // Of a git folder, only its coming or going is worth a line.
             if reason != LeftOutBecause::Git
                 || !(above.place.is_git() || above.scratch_from.is_some() || above.untracked)
@@ -203,8 +220,23 @@ impl<'a> Survey<'a> {
                     .map(Conflict::Unstorable)
                     .or(change.conflict)
                     .or(facts.blocked.then_some(Conflict::Blocked));
-                change.hold = judge(self.workspace, &facts.place, &change)?;
+                change.hold = judge(self.workspace, None, &facts.place, &change)?;
                 found.changes.push(*change);
+            }
+        }
+        Ok(())
+    }
+
+    /// A move is held also when only one of its ends is selected.
+    fn find_other_ends(&mut self, found: &MountChanges, unselected: Vec<(RelPath, Option<Ino>)>) -> FsResult<()> {
+        let overlay = &self.workspace.overlay;
+        let node = |change: &Change| overlay.find(&change.path).or_else(|| moved_from(overlay, &change.path));
+        let changes = found.changes.iter().take_while(|_| !unselected.is_empty());
+        let nodes: FxHashSet<Ino> = changes.filter_map(|change| Some(node(change)?.0)).collect();
+        for (path, ino) in unselected {
+            let was_here = self.workspace.overlay.base(&path).and_then(|base| base.copy);
+            if ino.iter().chain(&was_here).any(|ino| nodes.contains(ino)) {
+                self.sort_out(&path, ino, &RelPath::root())?;
             }
         }
         Ok(())
@@ -364,17 +396,4 @@ impl<'a> Survey<'a> {
             ignores: Ignores::default(),
         })
     }
-}
-
-/// Why a change needs approval, if it does.
-pub fn judge(workspace: &mut Workspace, place: &Place, change: &Change) -> FsResult<Option<Hold>> {
-    Ok(match (place.landing(change.operation()), change.new.as_ref().map(|new| &new.bytes)) {
-        (Landing::Held(hold), _) => Some(hold),
-        (Landing::Scratch | Landing::Git, _) => Some(Hold::OutOfScope),
-        (Landing::Lands, None) => None,
-        (Landing::Lands, Some(Bytes::Inline(target))) => {
-            judge_symlink(workspace, &change.path, target)?.or(judge_repository(workspace, &change.path)?)
-        }
-        (Landing::Lands, Some(_)) => judge_repository(workspace, &change.path)?,
-    })
 }

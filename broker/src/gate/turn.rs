@@ -3,42 +3,35 @@
 use std::sync::Arc;
 
 use leasefs_schema::Mount;
-use parking_lot::{Condvar, Mutex};
 
 use crate::error::{Doing, Result};
 use crate::fleet::{self, Fleet};
+use crate::reservations::{Reservation, Reservations};
 
 pub struct Turns {
-    /// The stores that a commit is writing to.
-    busy_stores: Mutex<Vec<String>>,
-    store_freed: Condvar,
+    stores: Reservations,
     fleet: Option<Arc<Fleet>>,
 }
 
 /// Keeps other commits out of some stores.
 pub struct Turn<'a> {
-    turns: &'a Turns,
-    stores: Vec<String>,
-    /// Keeps those of other hosts out too.
+    /// Keeps those of other hosts out too. It ends first.
     in_fleet: Option<fleet::Turn<'a>>,
+    here: Reservation<'a>,
 }
 
 impl Turns {
     pub fn new(fleet: Option<Arc<Fleet>>) -> Self {
-        Self { busy_stores: Mutex::default(), store_freed: Condvar::new(), fleet }
+        Self { stores: Reservations::default(), fleet }
     }
 
     pub fn take_here(&self, mounts: &[Mount]) -> Turn<'_> {
-        let stores: Vec<String> = mounts.iter().map(|mount| mount.store.clone()).collect();
-        let mut busy = self.busy_stores.lock();
-        self.store_freed.wait_while(&mut busy, |busy| fleet::overlap(busy, &stores));
-        busy.extend(stores.iter().cloned());
-        Turn { turns: self, stores, in_fleet: None }
+        Turn { in_fleet: None, here: self.stores.take(mounts.iter().map(|mount| mount.store.clone()).collect()) }
     }
 
     pub fn take(&self, mounts: &[Mount]) -> Result<Turn<'_>> {
         let mut turn = self.take_here(mounts);
-        turn.in_fleet = self.fleet.as_ref().map(|fleet| fleet.take_turn(&turn.stores)).transpose()?;
+        turn.in_fleet = self.fleet.as_ref().map(|fleet| fleet.take_turn(&turn.here.names)).transpose()?;
         Ok(turn)
     }
 }
@@ -55,13 +48,5 @@ impl Turn<'_> {
     /// Call it just before the first write.
     pub fn check(&self) -> Result<()> {
         self.time_left().map(drop).doing(|| "commit, so nothing was changed".into())
-    }
-}
-
-impl Drop for Turn<'_> {
-    fn drop(&mut self) {
-        self.in_fleet = None;
-        self.turns.busy_stores.lock().retain(|store| !self.stores.contains(store));
-        self.turns.store_freed.notify_all();
     }
 }

@@ -11,7 +11,7 @@ use std::path::Path;
 use leasefs_schema::RelPath;
 use parking_lot::MutexGuard;
 
-use super::change_set::{Bytes, Change, ChangeSet, Conflict, MountChanges, Side, git_mode};
+use super::change_set::{Bytes, Change, ChangeSet, Conflict, MountChanges, Side};
 use super::commit::record_landing;
 use super::compare::side_on_host;
 use super::review::Reviewed;
@@ -23,7 +23,7 @@ use crate::error::{Doing, Error, FsResult, Result};
 use crate::overlay::Base;
 use crate::source::Found;
 use crate::store::folder::plan::kept_path;
-use crate::store::{Entry, Kind, StepError};
+use crate::store::{Entry, Kind, StepError, git_mode};
 use crate::task::Work;
 use crate::time::Time;
 use crate::workspace::{MAX_KEPT_BYTES, Workspace};
@@ -51,8 +51,8 @@ impl Gate {
         let turn = self.turns.take(&reviewed.mounts)?;
         let (mut workspaces, mut set) = (reviewed.lock(), ChangeSet::default());
         for (index, (mount, workspace)) in reviewed.mounts.iter().zip(&mut workspaces).enumerate() {
-            let label = if index == 0 { String::new() } else { mount.name.clone() };
-            let mut found = MountChanges::new(label, Default::default(), workspace.source.store().clone());
+            let mut found =
+                MountChanges::new(reviewed.label(index), Default::default(), workspace.source.store().clone());
             if let Some(number) = record.iter().position(|(name, _)| *name == mount.name) {
                 found.changes =
                     reverse(workspace, &record[number].1, &undo_record::kept_folder(work, &last.id, number))?;
@@ -88,7 +88,7 @@ impl Gate {
             .and_then(|()| turn.check())
             .and_then(|()| intent::carry_out(work, &self.database, &set.mounts, &signed));
         if !matches!(landed, Ok(Ok(())))
-            && undoing::is_pending(&work.task.folder)
+            && undoing::BEGUN.is_in(&work.task.folder)
             && !intent::is_pending(&work.task.folder)
         {
             undoing::call_off(work, &mut workspaces)?;
@@ -102,7 +102,7 @@ impl Gate {
                         .try_for_each(|change| workspace.forget_base(&change.path))
                         .doing(|| "update the task".into())?;
                 }
-                undoing::end(work).and_then(|()| intent::close(work))?;
+                undoing::BEGUN.remove(work).and_then(|()| intent::close(work))?;
                 record_landing(work, &signed);
                 undo_record::forget(work, &last.id);
                 Outcome::Committed(signed)
@@ -138,7 +138,7 @@ fn take_back(
             returned.doing(|| format!("take {} back into task {}", change.path, work.task.name))?;
         }
         moves.iter().try_for_each(|(from, to)| workspace.note_move(from, to)).doing(|| "update the task".into())?;
-        workspace.overlay.begin_sync().run().doing(|| "sync the task".into())?;
+        workspace.overlay.sync().doing(|| "sync the task".into())?;
     }
     Ok(())
 }

@@ -9,12 +9,12 @@ use std::path::PathBuf;
 use leasefs_schema::RelPath;
 use serde::{Deserialize, Serialize};
 
-use super::{ChangeSet, FOLDER_MODE};
+use super::ChangeSet;
 use crate::database::{Database, Receipt};
 use crate::disk::{self, if_present};
 use crate::error::{Doing, Result};
 use crate::overlay::Hash;
-use crate::store::Entry;
+use crate::store::{Entry, FOLDER_MODE};
 use crate::task::Work;
 
 const MAX_KEPT_COMMITS: usize = 10;

@@ -5,45 +5,37 @@
 //! it has landed, and what has landed is no change any more, so any retry is safe.
 
 use std::collections::HashSet;
-use std::fs;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use leasefs_schema::RelPath;
 use parking_lot::MutexGuard;
 use serde::{Deserialize, Serialize};
 
 use super::Selection;
-use super::change_set::{Bytes, Change, ChangeSet, EXECUTABLE_MODE, MountChanges, Side};
+use super::change_set::{Bytes, Change, ChangeSet, MountChanges, Side};
+use super::pending::Pending;
 use crate::audit::{Entry, Kind};
 use crate::database::Receipt;
-use crate::disk::{self, if_present};
-use crate::error::{Doing, Error, FsResult, Result};
+use crate::error::{Error, FsResult, Result};
 use crate::overlay::{Base, Hash};
-use crate::store;
 use crate::store::remote::{Fence, Item, Stopped, Upload};
+use crate::store::{self, EXECUTABLE_MODE};
 use crate::task::Work;
 use crate::workspace::Workspace;
+
+pub const PLAN: Pending<Intent> = Pending::new("commit.upload", "the commit's plan");
 
 /// Its mount's label, its path, and the mode and hash that it is to get.
 type Intended = (String, RelPath, Option<(u32, Hash)>);
 
-/// This is a stored format.
 #[derive(Serialize, Deserialize)]
 pub struct Intent {
     pub receipt: Receipt,
     changes: HashSet<Intended>,
 }
 
-fn file(task_folder: &Path) -> PathBuf {
-    task_folder.join("commit.upload")
-}
-
 fn intended(mount: &MountChanges, change: &Change) -> Intended {
     (mount.label.clone(), change.path.clone(), change.new.as_ref().map(|new| (new.mode, new.hash)))
-}
-
-pub fn is_pending(task_folder: &Path) -> bool {
-    file(task_folder).exists()
 }
 
 pub fn is_needed(changes: &ChangeSet) -> bool {
@@ -69,24 +61,10 @@ pub fn check_destinations(changes: &ChangeSet) -> Result<()> {
 /// The overlays must be on the disk, since a recovery reads the contents from them.
 pub fn open(work: &Work, changes: &ChangeSet, receipt: &Receipt) -> Result<()> {
     let all = changes.mounts.iter().flat_map(|mount| mount.changes.iter().map(move |change| intended(mount, change)));
-    let (intent, saving) =
-        (Intent { receipt: receipt.clone(), changes: all.collect() }, || "save the commit's plan".to_owned());
-    disk::replace_durably(&file(&work.task.folder), &postcard::to_stdvec(&intent).doing(saving)?).doing(saving)
-}
-
-pub fn close(work: &Work) -> Result<()> {
-    disk::remove_durably(&file(&work.task.folder)).doing(|| "close the commit".into())
+    PLAN.save(work, &Intent { receipt: receipt.clone(), changes: all.collect() })
 }
 
 impl Intent {
-    pub fn load(work: &Work) -> Result<Option<Self>> {
-        let reading = || "read the plan of an interrupted commit".to_owned();
-        if_present(fs::read(file(&work.task.folder)))
-            .doing(reading)?
-            .map(|bytes| postcard::from_bytes(&bytes).doing(reading))
-            .transpose()
-    }
-
     pub fn selection(&self, work: &Work) -> Selection {
         let workspace = &work.grant.claims.manifest.mounts[0].name;
         let path = |(label, path, _): &Intended| {

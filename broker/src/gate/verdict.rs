@@ -1,9 +1,9 @@
-//! The checks of a commit, in their order: signature, lease, scope, approval, quota, conflicts.
+//! The checks of a commit, in their order: signature, digest, the check command, lease, holds, quota, conflicts.
 
 use ed25519_dalek::SigningKey;
 
 use super::check::Objection;
-use super::{ChangeSet, FOLDER_MODE, approval, receipt};
+use super::{ChangeSet, approval, receipt};
 use crate::audit::{Entry, Kind};
 use crate::database::{Database, Receipt};
 use crate::error::{Error, Result};
@@ -45,11 +45,7 @@ pub fn judge(
     work.grant.row.token.verify(&key.verifying_key())?;
     work.task.check_is_not_evidence()?;
     let (name, digest) = (&work.task.name, changes.digest());
-    if let Some(path) = changes.untouched.first() {
-        return Err(Error::Invalid(format!(
-            "task {name} has no change at {path}, so nothing was committed\n`leasefs diff {name} --name-status` lists its changes."
-        )));
-    }
+    changes.check_selection(name)?;
     if options.digest.as_ref().is_some_and(|wanted| !wanted.trim().eq_ignore_ascii_case(&digest)) {
         return Err(Error::Precondition(format!(
             "the changes of task {name} do not have that digest, so nothing was committed\nReview them again with `leasefs diff {name}`."
@@ -98,8 +94,7 @@ pub fn judge(
     }
 
     work.task.subject.commit(changes.mounts.iter().flat_map(|mount| {
-        let files =
-            mount.changes.iter().filter(|change| change.new.as_ref().is_some_and(|new| new.mode != FOLDER_MODE));
+        let files = mount.changes.iter().filter(|change| change.new.as_ref().is_some_and(|new| !new.is_folder()));
         files.map(|change| mount.store.host_path(&change.path))
     }))?;
     options.approver.iter().try_for_each(|approver| approval::record(work, "approve", &digest, approver))?;

@@ -4,6 +4,7 @@
 //! broker's config, and from there through `git index-pack --strict` into a second one, which
 //! computes every id anew and checks every object. The gate looks at the second only.
 
+use std::collections::{BTreeSet, HashMap};
 use std::ffi::OsString;
 use std::fs::{self, File};
 use std::io::{self, Seek};
@@ -15,6 +16,7 @@ use leasefs_schema::text::{escape_text, quote_path_ascii};
 
 use super::{Repository, Touched, config};
 use crate::disk::{self, if_present};
+use crate::store::SYMLINK_MODE;
 use crate::store::git::{Git, file_of, is_object_id};
 
 const MAX_LISTED_COMMITS: usize = 1000;
@@ -154,6 +156,20 @@ impl Verified {
         Touched::parse(&self.scratch.git.output_from(&args, &commits)?)
     }
 
+    /// Each path of each commit is in the last one, or among those that they have `touched`.
+    pub fn trees(&self, touched: &[Touched]) -> io::Result<Trees<'_>> {
+        let empty = gix_hash::ObjectId::empty_tree(self.host.hash_kind()).to_string();
+        let last =
+            Touched::parse(&self.scratch.git.output(&[Touched::DIFF_TREE, &[&empty, &self.tip, "--"]].concat())?)?;
+        let mut links: HashMap<_, BTreeSet<_>> = HashMap::new();
+        for Touched { path, old_mode, new_mode, old_id, new_id } in last.iter().chain(touched) {
+            let ids = [(old_mode, old_id), (new_mode, new_id)].into_iter().filter(|(mode, _)| **mode == SYMLINK_MODE);
+            links.entry(path.clone()).or_default().extend(ids.map(|(_, id)| id.clone()));
+            path.ancestors().for_each(|folder| _ = links.entry(folder).or_default());
+        }
+        Ok(Trees { commits: self, links })
+    }
+
     /// Each commit's message and patch.
     pub fn write_patch(&self, out: &mut dyn io::Write) -> io::Result<()> {
         let args = ["log", "--stdin", "--patch", "-m", "--text", "--no-renames"];
@@ -175,5 +191,22 @@ impl Verified {
         git.run(&["index-pack", "--stdin"], self.pack.try_clone()?, discard)?;
         git.output(&["update-ref", "--no-deref", "-m", "leasefs commit", branch, &self.tip, from.unwrap_or("")])
             .map(drop)
+    }
+}
+
+/// The trees of some commits, laid over each other.
+pub struct Trees<'a> {
+    commits: &'a Verified,
+    /// Every path, with the ids of the symlinks that it has been.
+    links: HashMap<RelPath, BTreeSet<String>>,
+}
+
+impl Trees<'_> {
+    pub fn have(&self, path: &RelPath) -> bool {
+        self.links.contains_key(path)
+    }
+
+    pub fn link_targets(&self, path: &RelPath) -> io::Result<Vec<Vec<u8>>> {
+        self.links.get(path).into_iter().flatten().map(|id| self.commits.blob(id)).collect()
     }
 }

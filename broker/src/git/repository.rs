@@ -111,7 +111,15 @@ impl Repository {
 
     /// How HEAD now differs from `commit`.
     pub fn touched_since(&self, commit: &str) -> io::Result<Vec<Touched>> {
-        Touched::parse(&self.git().output(&[Touched::DIFF_TREE, &[commit, "HEAD", "--"]].concat())?)
+        match self.git().output(&[Touched::DIFF_TREE, &[commit, "HEAD", "--"]].concat()) {
+            // A branch without commits has changed nothing.
+            Err(_) if self.git().answer(&["rev-parse", "--quiet", "--verify", "HEAD"])?.is_none() => Ok(Vec::new()),
+            output => Touched::parse(&output?),
+        }
+    }
+
+    pub fn has(&self, id: &str) -> io::Result<bool> {
+        Ok(self.git().answer(&["cat-file", "-e", id])?.is_some())
     }
 
     /// Those of `paths` that git passes through a filter here, as git-lfs and git-crypt have it do.

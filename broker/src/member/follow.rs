@@ -15,8 +15,9 @@ use crate::broker::{Acted, Broker};
 use crate::database::{Key, Trust};
 use crate::disk;
 use crate::error::{Doing, Error, Result};
-use crate::fleet::{Action, Fleet, Membership, Order, Report, Target};
+use crate::fleet::{Action, Fleet, Given, Membership, Order, Report, Target};
 use crate::lease::Deadline;
+use crate::time::now_ms;
 
 const RENEWALS_PER_LEASE: u32 = 5;
 const MAX_REPORTED: usize = 5000;
@@ -24,8 +25,6 @@ const RETRY_PAUSE: Duration = Duration::from_millis(100);
 
 #[derive(Default)]
 pub struct Follower {
-    /// The membership for which it has learnt the facts.
-    membership: String,
     /// The last renewal, and what it is good for.
     renewed: Option<(Instant, Deadline)>,
     /// The orders that were applied, and that etcd does not know of as such yet.
@@ -70,15 +69,15 @@ impl Follower {
             None => (Instant::now(), fleet.renew()?),
         };
         let membership = fleet.membership()?;
-        if self.membership != membership.id {
+        if *fleet.member_id.lock() != membership.id {
             make_up_for_removal(broker, fleet, &membership)?;
             learn_facts(broker, fleet)?;
-            self.membership.clone_from(&membership.id);
+            fleet.member_id.lock().clone_from(&membership.id);
         }
         let backlog = fleet.backlog(&membership)?;
-        for (id, order) in backlog.orders {
+        for (id, given) in backlog.orders {
             if !self.applied.contains(&id) {
-                apply(broker, fleet, id.clone(), order)?;
+                apply(broker, fleet, id.clone(), given)?;
                 self.applied.insert(id);
             }
         }
@@ -98,7 +97,7 @@ fn make_up_for_removal(broker: &Broker, fleet: &Fleet, membership: &Membership) 
             tracing::warn!(
                 "this broker was removed from its fleet and may have missed orders, so its tasks are frozen"
             );
-            for task in must_last(broker.begin(&Action::Freeze, &Target::All)?)?.tasks {
+            for task in must_last(broker.begin(&Action::Freeze, &Target::All, now_ms())?)?.tasks {
                 task.grant().record(
                     &broker.audit,
                     Entry::new(Kind::Alert, "freeze")
@@ -119,7 +118,9 @@ fn must_last(acted: Acted) -> Result<Acted> {
 /// What was settled before the broker joined.
 fn learn_facts(broker: &Broker, fleet: &Fleet) -> Result<()> {
     for key in fleet.keys()? {
-        learn_key(broker, &key)?.map(|target| must_last(broker.begin(&Action::Revoke, &target)?)).transpose()?;
+        learn_key(broker, &key)?
+            .map(|target| must_last(broker.begin(&Action::Revoke, &target, now_ms())?))
+            .transpose()?;
     }
     let known: HashSet<_> = broker.gate.database.labels()?.into_iter().map(|(path, label, _)| (path, label)).collect();
     let mut news: BTreeMap<_, Vec<_>> = BTreeMap::new();
@@ -144,7 +145,7 @@ fn learn_key(broker: &Broker, key: &Key) -> Result<Option<Target>> {
 }
 
 /// An error leaves the order to be tried again, and the broker out of touch until then.
-fn apply(broker: &Arc<Broker>, fleet: &Arc<Fleet>, id: String, order: Order) -> Result<()> {
+fn apply(broker: &Arc<Broker>, fleet: &Arc<Fleet>, id: String, Given { order, time_ms, .. }: Given) -> Result<()> {
     let path = |bytes: &Vec<u8>| PathBuf::from(OsStr::from_bytes(bytes));
     let to_do = match order {
         Order::Act(action, target) => Some((action, target)),
@@ -155,7 +156,7 @@ fn apply(broker: &Arc<Broker>, fleet: &Arc<Fleet>, id: String, order: Order) -> 
         Order::ClearLabels(above) => broker.monitor.clear_under(&path(&above)).map(|()| None)?,
     };
     let Some((action, target)) = to_do else { return fleet.answer(&id, &Report::default()) };
-    let begun = match broker.begin(&action, &target) {
+    let begun = match broker.begin(&action, &target, time_ms) {
         Err(Error::NoTask(_)) => Acted::default(),
         Err(Error::Precondition(fault)) => Acted { faults: vec![fault], ..Default::default() },
         begun => must_last(begun?)?,

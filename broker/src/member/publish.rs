@@ -10,17 +10,23 @@ use crate::broker::{Broker, task_name};
 use crate::database::Trust;
 use crate::error::{Doing, Error, Result};
 use crate::fleet::Fleet;
+use crate::task::Task;
+use crate::time::now_ms;
 
 const INTERVAL: Duration = Duration::from_secs(1);
 const CHORE_INTERVAL: Duration = Duration::from_secs(30);
 
 #[derive(Default)]
 pub struct Publisher {
+    /// The membership that the rest is about.
+    member_id: String,
     has_compared: bool,
     /// The names whose entries may be wrong, besides those of the tasks in memory.
     due: BTreeSet<String>,
     /// What was last published of the tasks in memory.
     published: HashMap<String, v1::Task>,
+    /// When each active task will lapse, which it may do out of memory.
+    lapses_ms: HashMap<String, u64>,
     last_chores: Option<Instant>,
     checkpoint_seq: u64,
     applied_by_all: i64,
@@ -44,9 +50,16 @@ pub fn before_leaving(broker: &Broker, fleet: &Fleet) {
 impl Publisher {
     /// Returns how soon the next is due.
     pub fn round(&mut self, broker: &Broker, fleet: &Fleet) -> Duration {
-        if fleet.check_is_in_touch().is_err() {
-            self.last_chores = None;
-        } else if let Err(error) = self.do_chores(broker, fleet).and(self.publish_tasks(broker, fleet)) {
+        let is_in_touch = fleet.check_is_in_touch().is_ok();
+        let member_id = fleet.member_id.lock().clone();
+        if !is_in_touch || member_id != self.member_id {
+            // Tasks may change and leave memory meanwhile, and etcd may have been emptied.
+            *self = Self { member_id, ..Self::default() };
+        }
+        if is_in_touch
+            && let Err(error) =
+                fleet.send_unsent().and(self.do_chores(broker, fleet)).and(self.publish_tasks(broker, fleet))
+        {
             tracing::debug!(%error, "the fleet was not told the latest");
         }
         INTERVAL
@@ -59,19 +72,23 @@ impl Publisher {
             self.has_compared = true;
         }
         self.due.extend(fleet.take_moved());
-        let describe = |task: &_| {
+        self.due.extend(self.lapses_ms.extract_if(|_, time| *time <= now_ms()).map(|(name, _)| name));
+        let mut describe = |task: &Task| {
             let mut message = messages::task(task);
+            let lapse = task.lineage().filter_map(|task| Some(task.lease.terms().lapse?.wall_ms())).min();
+            self.lapses_ms
+                .extend(lapse.filter(|_| task.lease.check().is_ok()).map(|time| (message.name.clone(), time)));
             keep_what_lasts(&mut message);
             message
         };
         while let Some(name) = self.due.first() {
-            let task = broker.while_none_is_made(|| {
-                match task_name(name).and_then(|name| broker.task(&name)) {
-                    Err(Error::NoTask(_)) => fleet.publish(name, None).map(|()| None),
-                    // One that cannot be loaded keeps its name.
-                    task => Ok(task.ok().map(|task| describe(&task))),
-                }
-            })?;
+            let not_being_made = broker.creating.take(vec![name.clone()]);
+            let task = match task_name(name).and_then(|name| broker.task(&name)) {
+                Err(Error::NoTask(_)) => fleet.publish(name, None).map(|()| None)?,
+                // One that cannot be loaded keeps its name.
+                task => task.ok().map(|task| describe(&task)),
+            };
+            drop(not_being_made);
             self.published.remove(name);
             if let Some(task) = task {
                 fleet.publish(name, Some(&task))?;

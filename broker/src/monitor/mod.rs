@@ -2,7 +2,7 @@
 //!
 //! A label is saved before the bytes that carry it are served or committed. A refusal or a
 //! restriction holds before the call that caused it returns. Freezing and quarantine need locks that
-//! the caller may hold, so they are ordered, and the broker carries them out.
+//! the caller may hold, so an alarm has the broker carry them out.
 
 pub mod rules;
 mod subject;
@@ -24,7 +24,7 @@ use crate::error::Result;
 use crate::fleet::Fleet;
 
 /// What to do to the tasks with these ids.
-pub type Order = (Response, Vec<String>);
+pub type Alarm = (Response, Vec<String>);
 
 /// Each with the task that committed it, unless it is from the config.
 type Labels = BTreeMap<String, Option<Origin>>;
@@ -37,7 +37,7 @@ pub struct Monitor {
     touching: Mutex<()>,
     database: Arc<Database>,
     audit: Arc<Audit>,
-    orders: Sender<Order>,
+    alarms: Sender<Alarm>,
     fleet: Option<Arc<Fleet>>,
 }
 
@@ -48,12 +48,12 @@ impl Monitor {
         database: Arc<Database>,
         audit: Arc<Audit>,
         fleet: Option<Arc<Fleet>>,
-    ) -> Result<(Arc<Self>, Receiver<Order>)> {
+    ) -> Result<(Arc<Self>, Receiver<Alarm>)> {
         let mut committed: BTreeMap<_, Labels> = BTreeMap::new();
         for (path, label, origin) in database.labels()? {
             committed.entry(path).or_default().insert(label, Some(origin));
         }
-        let (orders, received) = std::sync::mpsc::channel();
+        let (alarms, received) = std::sync::mpsc::channel();
         let monitor = Self {
             rules,
             configured,
@@ -61,7 +61,7 @@ impl Monitor {
             touching: Mutex::default(),
             database,
             audit,
-            orders,
+            alarms,
             fleet,
         };
         Ok((monitor.into(), received))

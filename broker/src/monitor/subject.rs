@@ -42,9 +42,13 @@ struct State {
     counts: HashMap<usize, VecDeque<Instant>>,
     /// Each rule with what it has fired on.
     alerts: HashSet<(usize, String)>,
-    /// The rules whose orders have been given.
-    ordered: HashSet<usize>,
+    /// Each rule with the ids of the tasks that it has raised an alarm for.
+    alarmed: HashSet<(usize, String)>,
     touched: HashSet<PathBuf>,
+}
+
+fn window(rule: &Rule) -> Duration {
+    rule.within.map_or(DEFAULT_WINDOW, |within| within.0)
 }
 
 impl Subject {
@@ -88,6 +92,18 @@ impl Subject {
         [NO_NETWORK, READ_ONLY].into_iter().filter(|mark| self.has(mark)).map(Into::into).collect()
     }
 
+    pub fn has_own_restrictions(&self) -> bool {
+        [NO_NETWORK, READ_ONLY].into_iter().any(|mark| self.state.lock().marks.contains(mark))
+    }
+
+    /// Whether a rule's count has begun, and is still inside its window.
+    pub fn is_counting(&self) -> bool {
+        self.state.lock().counts.iter().any(|(&index, times)| {
+            let rule = &self.monitor.rules[index];
+            rule.count.is_some() && times.back().is_some_and(|last| last.elapsed() <= window(rule))
+        })
+    }
+
     pub fn is_read_only(&self) -> bool {
         self.has(READ_ONLY)
     }
@@ -109,7 +125,7 @@ impl Subject {
             self.monitor.database.remove_mark(&self.task.id, mark)?;
             state.marks.remove(mark);
         }
-        (state.counts, state.alerts, state.ordered) = Default::default();
+        (state.counts, state.alerts, state.alarmed) = Default::default();
         Ok(())
     }
 
@@ -243,8 +259,7 @@ impl Subject {
             if rule.when != trigger || rule.matches.as_ref().is_some_and(|matches| !matches.0.is_match(what)) {
                 continue;
             }
-            let (count, window) =
-                (rule.count.map_or(1, usize::from), rule.within.map_or(DEFAULT_WINDOW, |within| within.0));
+            let (count, window) = (rule.count.map_or(1, usize::from), window(rule));
             let mut state = self.state.lock();
             let times = state.counts.entry(index).or_default();
             times.push_back(Instant::now());
@@ -262,9 +277,11 @@ impl Subject {
 
     fn fire<'a>(&'a self, index: usize, what: &Path, detail: &str, involved: impl Iterator<Item = &'a Origin>) {
         let rule = &self.monitor.rules[index];
+        let involved = involved.filter(|_| rule.then == Response::Freeze);
+        let ids: Vec<_> = [&self.task].into_iter().chain(involved).map(|task| task.id.clone()).collect();
         let (is_news, is_first) = {
             let mut state = self.state.lock();
-            let is_first = state.ordered.insert(index);
+            let is_first = ids.iter().filter(|&id| state.alarmed.insert((index, id.clone()))).count() > 0;
             (
                 (is_first || state.alerts.len() < MAX_ALERTS)
                     && state.alerts.insert((index, what.display().to_string())),
@@ -283,12 +300,8 @@ impl Subject {
             tracing::warn!(task = self.task.name, rule = rule.name, %error, "a rule has acted, but that was not saved");
         }
         if is_first {
-            let involved = involved.filter(|_| rule.then == Response::Freeze);
             // Nobody listens only when the broker is ending every task's access anyway.
-            self.monitor
-                .orders
-                .send((rule.then, [&self.task].into_iter().chain(involved).map(|task| task.id.clone()).collect()))
-                .ok();
+            self.monitor.alarms.send((rule.then, ids)).ok();
         }
     }
 }

@@ -12,6 +12,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use super::extents::{Content, Extent};
+use super::write_behind;
 use crate::descriptors::Descriptors;
 use crate::disk;
 
@@ -180,8 +181,9 @@ impl Data {
                 *self.head.insert(number)
             }
         };
-        let offset = self.lengths[&segment];
-        self.reader.segment(segment)?.file()?.write_all_at(bytes, offset.into())?;
+        let (offset, file) = (self.lengths[&segment], self.reader.segment(segment)?.file()?);
+        file.write_all_at(bytes, offset.into())?;
+        write_behind::note_append(file, offset..offset + len);
         self.lengths.insert(segment, offset + len);
         self.unsynced.insert(segment);
         self.total += u64::from(len);

@@ -14,6 +14,7 @@ mod journal;
 mod reclaim;
 mod record;
 mod tree;
+mod write_behind;
 
 use std::fs::File;
 use std::io;
@@ -210,6 +211,11 @@ impl Overlay {
 
     pub fn is_retired(&self) -> bool {
         self.retired
+    }
+
+    pub fn sync(&mut self) -> io::Result<()> {
+        let sync = self.begin_sync();
+        sync.run().map(|()| self.end_sync(&sync))
     }
 
     pub fn begin_sync(&self) -> Sync {

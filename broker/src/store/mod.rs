@@ -5,6 +5,7 @@ mod cache;
 mod ephemeral;
 pub mod folder;
 pub mod git;
+mod modes;
 pub mod named;
 mod opened;
 pub mod remote;
@@ -19,6 +20,7 @@ use leasefs_schema::{Name, RelPath};
 use serde::{Deserialize, Serialize};
 
 pub use folder::{Folder, Identity};
+pub use modes::{EXECUTABLE_MODE, FOLDER_MODE, SYMLINK_MODE, git_mode};
 pub use opened::Opened;
 
 use self::remote::Remote;

@@ -63,7 +63,11 @@ pub fn amend(
 
 pub fn renew(client: &mut Client, state: &StateFolder, target: Target) -> Result<()> {
     let tasks = client.call(async |broker| broker.renew(RenewRequest { target: by(target) }).await)?.tasks;
-    report("renewed", &tasks, state)
+    report("renewed", &tasks, state)?;
+    for task in tasks.iter().filter(|task| task.state() != v1::TaskState::Active) {
+        note(&format!("Task {0} is still paused; `leasefs show {0}` says why.\n", task.name));
+    }
+    Ok(())
 }
 
 pub fn freeze(client: &mut Client, state: &StateFolder, target: Target) -> Result<()> {

@@ -8,6 +8,7 @@ use std::os::fd::{AsFd, OwnedFd};
 use leasefs_schema::{Name, RelPath};
 use rustc_hash::{FxHashMap, FxHashSet};
 use rustix::fs::{AtFlags, Gid, Mode, OFlags, Stat, Uid, XattrFlags};
+use rustix::io::Errno;
 
 use super::Folder;
 use super::plan::{FEW, Plan, Step};
@@ -163,8 +164,14 @@ impl<'a> Staging<'a> {
         match edit.and_then(|edit| Some((edit, edit.new.as_ref()?))) {
             None => rustix::fs::mkdirat(parent, name, mode(0o777)).and_then(|()| adopt())?,
             Some((_, NewEntry::Folder { moved_mode })) => {
-                rustix::fs::mkdirat(parent, name, mode(moved_mode.map_or(0o777, |bits| bits & 0o777 | 0o700)))?;
-                adopt()?;
+                let kept_mode = moved_mode.map(|bits| mode(bits & 0o777 | 0o700));
+                rustix::fs::mkdirat(parent, name, kept_mode.unwrap_or(mode(0o777))).and_then(|()| adopt())?;
+                if let Some(kept_mode) = kept_mode {
+                    // The umask has had its say, and the folder above may have passed on its group.
+                    let flags = OFlags::RDONLY | OFlags::DIRECTORY | OFlags::NOFOLLOW | OFlags::CLOEXEC;
+                    let folder = rustix::fs::openat(parent, name, flags, Mode::empty())?;
+                    rustix::fs::fchmod(folder, kept_mode | (Mode::from_raw_mode(around.st_mode) & Mode::SGID))?;
+                }
             }
             Some((_, NewEntry::Symlink { target })) => {
                 rustix::fs::symlinkat(*target, parent, name).and_then(|()| adopt())?
@@ -206,11 +213,13 @@ impl<'a> Staging<'a> {
             })?;
         }
         let mut acl = [0; 4096];
-        match rustix::fs::fgetxattr(&old, ACL, &mut acl) {
-            Ok(len) => Ok(rustix::fs::fsetxattr(file, ACL, &acl[..len], XattrFlags::empty())?),
-            Err(rustix::io::Errno::NODATA | rustix::io::Errno::NOTSUP) => Ok(()),
-            Err(errno) => Err(errno.into()),
-        }
+        let copied = match rustix::fs::fgetxattr(&old, ACL, &mut acl) {
+            Ok(len) => return Ok(rustix::fs::fsetxattr(file, ACL, &acl[..len], XattrFlags::empty())?),
+            // Its folder may have given it one.
+            Err(Errno::NODATA) => rustix::fs::fremovexattr(file, ACL),
+            Err(errno) => Err(errno),
+        };
+        Ok(copied.or_else(|errno| if matches!(errno, Errno::NODATA | Errno::NOTSUP) { Ok(()) } else { Err(errno) })?)
     }
 }
 

@@ -10,7 +10,7 @@ use super::Tree;
 use crate::disk;
 use crate::progress::Progress;
 use crate::store::remote::{Fence, Item, Stopped, Upload};
-use crate::store::{Entry, Kind, StepError, Store};
+use crate::store::{Entry, Kind, StepError, Store, git_mode};
 
 /// How often to go on top of a branch that others keep moving.
 const MAX_TRIES: usize = 10;
@@ -107,12 +107,8 @@ impl Tree {
             writeln!(script, "D {}", quote_path_ascii(upload.path.as_bytes()))?;
         }
         for (path, new) in uploads.iter().filter_map(|upload| Some((upload.path, written(upload)?))) {
-            let mode = match new.kind {
-                Kind::Symlink => "120000",
-                _ if new.is_executable => "100755",
-                _ => "100644",
-            };
-            writeln!(script, "M {mode} inline {}\ndata {}", quote_path_ascii(path.as_bytes()), new.size)?;
+            let mode = git_mode(new.kind, if new.is_executable { 0o755 } else { 0o644 });
+            writeln!(script, "M {mode:o} inline {}\ndata {}", quote_path_ascii(path.as_bytes()), new.size)?;
             (0..new.size)
                 .step_by(CHUNK_BYTES as usize)
                 .try_for_each(|offset| script.write_all(&(new.read)(offset, CHUNK_BYTES)?))?;
