@@ -3,8 +3,10 @@
 use std::collections::HashMap;
 use std::io;
 
+use leasefs_proto::{VERSION, VERSION_HEADER};
 use leasefs_schema::{DelegationError, ManifestError, PathError, Refusal, TaskName, TokenError};
 use rustix::io::Errno;
+use tonic::metadata::MetadataValue;
 use tonic::{Code, Status};
 use tonic_types::{ErrorDetails, StatusExt};
 
@@ -137,6 +139,9 @@ impl From<Error> for Status {
             _ => {}
         }
         let facts: HashMap<_, _> = facts.into_iter().map(|(key, value)| (key.to_owned(), value)).collect();
-        Status::with_error_details(code, &message, ErrorDetails::with_error_info(reason, "leasefs", facts))
+        let mut status =
+            Status::with_error_details(code, &message, ErrorDetails::with_error_info(reason, "leasefs", facts));
+        status.metadata_mut().insert(VERSION_HEADER, MetadataValue::from_static(VERSION));
+        status
     }
 }

@@ -77,8 +77,11 @@ impl Notice {
 
     pub fn set_network(&self, network: &Network) {
         let mut text = self.text.lock();
-        let rules =
-            toml::to_string(network).unwrap_or_default().lines().map(|line| format!("  {line}\n")).collect::<String>();
+        let rules = toml::to_string(&Network { withdrawn: None, ..network.clone() })
+            .unwrap_or_default()
+            .lines()
+            .map(|line| format!("  {line}\n"))
+            .collect::<String>();
         let rules = if network.is_open() {
             format!("\nNetwork, through $HTTPS_PROXY\n{rules}")
         } else {

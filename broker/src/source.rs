@@ -4,10 +4,11 @@ use std::io;
 use std::sync::Arc;
 
 use leasefs_schema::{Mount, Name, Operation, Place, Policy, RelPath, Secrecy};
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::git::{GitFolders, GitSettings, Repositories, Route, Sensitivity};
 use crate::monitor::Subject;
+use crate::store::folder::watch::Inbox;
 use crate::store::{Entry, Kind, Opened, SharedStore, Store};
 
 /// A file with a key's name that is larger than this is hidden unread.
@@ -33,6 +34,8 @@ struct Screen {
     policy: Arc<Policy>,
     pins: FxHashMap<RelPath, blake3::Hash>,
     repositories: Repositories,
+    /// The paths that are hidden unless git tracks them.
+    secrets: FxHashSet<RelPath>,
 }
 
 pub struct Source {
@@ -58,9 +61,14 @@ impl Screen {
         let hidden = entry.kind == Kind::Untouchable
             || place.decide(Operation::Read { folder }).is_err()
             || (entry.kind != Kind::File && self.pins.contains_key(path))
-            // An index that cannot be read tracks nothing, which hides more.
-            || (is_secret()? && !self.tracks(path).unwrap_or(false));
+            || (is_secret()? && !self.tracks_secret(path));
         Ok(if hidden { Found::Hidden } else { Found::Visible(entry) })
+    }
+
+    fn tracks_secret(&mut self, path: &RelPath) -> bool {
+        self.secrets.insert(path.clone());
+        // An index that cannot be read tracks nothing, which hides more.
+        self.tracks(path).unwrap_or(false)
     }
 
     fn tracks(&mut self, path: &RelPath) -> io::Result<bool> {
@@ -103,7 +111,7 @@ impl Source {
             }
         }
         let policy = Arc::new(Policy::for_call(mount, &call).map_err(io::Error::other)?);
-        let screen = Screen { store, policy, pins, repositories: Repositories::default() };
+        let screen = Screen { store, policy, pins, repositories: Repositories::default(), secrets: Default::default() };
         Ok(Self { screen, git: GitFolders::new(git), call, subject })
     }
 
@@ -141,6 +149,15 @@ impl Source {
 
     pub fn has_pins(&self) -> bool {
         !self.screen.pins.is_empty()
+    }
+
+    pub fn report_to(&mut self, inbox: Option<Arc<Inbox>>) {
+        self.screen.repositories.report_to(inbox);
+    }
+
+    /// The paths that a change of git's index can hide or show.
+    pub fn secrets(&self) -> Vec<RelPath> {
+        self.screen.secrets.iter().cloned().collect()
     }
 
     pub fn is_tracked(&mut self, path: &RelPath) -> io::Result<bool> {

@@ -13,8 +13,9 @@ use hyper_util::rt::TokioIo;
 use leasefs_broker::StateFolder;
 use leasefs_proto::v1::broker_client::BrokerClient;
 use leasefs_proto::v1::get_task_request::By;
-use leasefs_proto::v1::{GetTaskRequest, GetTaskResponse, ListTasksRequest, ReadAuditRequest, Task};
+use leasefs_proto::v1::{DiscardRequest, GetTaskRequest, GetTaskResponse, ListTasksRequest, ReadAuditRequest, Task};
 use leasefs_proto::{VERSION, VERSION_HEADER, socket};
+use leasefs_schema::text::escape_text;
 use tokio::runtime::Runtime;
 use tonic::transport::{Channel, Endpoint};
 
@@ -71,12 +72,25 @@ impl Client {
         call: impl AsyncFnOnce(&mut BrokerClient<Channel>) -> tonic::Result<tonic::Response<T>>,
     ) -> Result<T> {
         static WARNING: Once = Once::new();
-        let response = self.runtime.block_on(call(&mut self.broker))?;
+        let answer = self.runtime.block_on(call(&mut self.broker));
+        let brokers = answer.as_ref().map_or_else(
+            |status| (!status.details().is_empty()).then(|| status.metadata()),
+            |response| Some(response.metadata()),
+        );
         // It is not refused, since revoking must work on any broker.
-        if response.metadata().get(VERSION_HEADER).is_none_or(|version| version != VERSION) {
+        if brokers.is_some_and(|metadata| metadata.get(VERSION_HEADER).is_none_or(|version| version != VERSION)) {
             WARNING.call_once(|| note(OTHER_VERSION));
         }
-        Ok(response.into_inner())
+        Ok(answer?.into_inner())
+    }
+
+    /// Returns what to tell the user.
+    pub fn discard(&mut self, request: DiscardRequest) -> Result<String> {
+        let report = format!("Discarded task {}.", request.task);
+        let unlanded = self.call(async |broker| broker.discard(request).await)?.unlanded;
+        Ok(unlanded
+            .iter()
+            .fold(report, |report, line| format!("{report}\n  never landed: {}", escape_text(line.as_bytes()))))
     }
 
     /// As [`Client::call`], and shows the progress of the task's commit if that takes long.

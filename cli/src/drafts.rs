@@ -8,7 +8,7 @@ use std::path::Path;
 use leasefs_proto::v1::{ChangeSet, Task};
 use leasefs_schema::RelPath;
 use leasefs_schema::pattern::Pattern;
-use leasefs_schema::text::is_deceptive;
+use leasefs_schema::text::{is_deceptive, quote_path};
 use serde_json::Value;
 
 /// A folder stands for its files once this many of them are named.
@@ -57,7 +57,10 @@ fn naming(path: &RelPath) -> String {
     pattern.map_or("**".into(), |pattern| pattern.as_str().into())
 }
 
-pub fn for_project(folder: &Path) -> io::Result<String> {
+/// `file` is where the manifest will be, which a task must not rewrite unseen.
+pub fn for_project(folder: &Path, file: &Path) -> io::Result<String> {
+    let inside = file.strip_prefix(folder).ok();
+    let itself = inside.and_then(|path| RelPath::new(path.as_os_str().as_bytes()).ok()).map(|path| naming(&path));
     let kinds = || KINDS.iter().filter(|(marker, ..)| folder.join(marker).exists());
     let scratch: BTreeSet<_> = kinds().flat_map(|(_, made, _)| made.split_whitespace()).collect();
     let review: BTreeSet<_> =
@@ -72,19 +75,20 @@ pub fn for_project(folder: &Path) -> io::Result<String> {
         } else if let Some((_, ending)) = name.rsplit_once('.').filter(|_| is_ordinary && !review.contains(&*name)) {
             // Never by its name alone, which would lift the built-in protections from it.
             write.extend(
-                (ending.chars().all(char::is_alphanumeric) && name != "leasefs.toml").then(|| format!("*.{ending}")),
+                (ending.chars().all(char::is_alphanumeric) && entry.path() != file).then(|| format!("*.{ending}")),
             );
         }
     }
     write.extend(folder.join("Cargo.toml").exists().then(|| "*.lock".into()));
     write.extend(write.is_empty().then(|| "**".into()));
     Ok(format!(
-        "# Use it with: leasefs run --manifest leasefs.toml -- COMMAND\nversion = 1\nexpires = \"8h\"\n\n[[mount]]\nstore = \".\"\n{}{}{}{}\
+        "# Use it with: leasefs run --manifest {} -- COMMAND\nversion = 1\nexpires = \"8h\"\n\n[[mount]]\nstore = \".\"\n{}{}{}{}\
          # Not there at all, at any depth.\n# hide = [\"*.sqlite\"]\n",
+        quote_path(inside.unwrap_or(file).as_os_str().as_bytes()),
         list("read", ["**"], "Untracked secrets, such as .env, stay hidden anyway."),
         list("write", write, "May be changed and committed."),
         list("scratch", scratch, "May be changed, and is never committed."),
-        list("review", review.into_iter().chain(["leasefs.toml"]), "Committing these needs your approval."),
+        list("review", review.into_iter().chain(itself.as_deref()), "Committing these needs your approval."),
     ))
 }
 
@@ -148,10 +152,7 @@ pub fn for_task(task: &Task, records: &[Value], pending: &ChangeSet, here: &Path
             paths
         };
         let (write, review) = (fewest(changed(false), &mount.store), changed(true));
-        let left_out = pending
-            .left_out
-            .iter()
-            .filter(|entry| entry.mount == label && ["scratch", "ignored by git"].contains(&&*entry.reason));
+        let left_out = pending.left_out.iter().filter(|entry| entry.mount == label && entry.is_by_product);
         let mut scratch: BTreeSet<_> = left_out.filter_map(|entry| RelPath::new(&entry.path).ok()).collect();
         // Temporary files are allowed beside whatever is writable. Others need a place.
         let beside: BTreeSet<_> = write.iter().chain(&review).chain(&scratch).flat_map(RelPath::ancestors).collect();
@@ -195,6 +196,10 @@ pub fn for_task(task: &Task, records: &[Value], pending: &ChangeSet, here: &Path
             ("ask", recorded(&|record| record["kind"] == "approval")),
         ] {
             text += &list(key, paths.iter().map(naming), "");
+        }
+        // A folder above may hold what was kept from the task.
+        for (key, patterns) in [("hide", &mount.hide), ("unhide", &mount.unhide), ("withdrawn", &mount.withdrawn)] {
+            text += &list(key, patterns, "");
         }
     }
     let is_request = |record: &&Value| {

@@ -21,6 +21,7 @@ pub struct Failure {
     /// What happened, then on further lines what to do.
     message: String,
     code: Option<u8>,
+    pub is_broker_gone: bool,
 }
 
 impl std::fmt::Display for Failure {
@@ -31,11 +32,11 @@ impl std::fmt::Display for Failure {
 
 impl Failure {
     pub fn new(message: impl Into<String>) -> Self {
-        Self { message: message.into(), code: None }
+        Self { message: message.into(), code: None, is_broker_gone: false }
     }
 
     pub fn with_code(message: impl Into<String>, code: u8) -> Self {
-        Self { message: message.into(), code: Some(code) }
+        Self { code: Some(code), ..Self::new(message) }
     }
 
     pub fn first_line(&self) -> String {
@@ -71,9 +72,12 @@ impl From<tonic::Status> for Failure {
             tonic::Code::Unimplemented => {
                 Self::new("the running broker is an older leasefs\nRun `leasefs stop`, then this command again.")
             }
-            _ if std::error::Error::source(&status).is_some() => Self::new(
-                "the broker went away during the request\nRun `leasefs ls`: that restarts it, and finishes any commit that had begun.",
-            ),
+            _ if std::error::Error::source(&status).is_some() => Self {
+                is_broker_gone: true,
+                ..Self::new(
+                    "the broker went away during the request\nRun `leasefs ls`: that restarts it, and finishes any commit that had begun.",
+                )
+            },
             _ => Self::new(status.message()),
         }
     }

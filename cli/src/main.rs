@@ -12,6 +12,7 @@ mod input;
 mod output;
 mod profiles;
 mod screens;
+mod selection;
 mod toolchains;
 
 use std::process::ExitCode;

@@ -145,11 +145,11 @@ impl Needs {
                 })?;
             outfit.variables.push((login.variable, PLACEHOLDER));
             outfit.credentials.push(LendCredentialRequest {
-                task: String::new(),
                 name: self.name.into(),
                 hosts: self.hosts.iter().map(ToString::to_string).collect(),
                 header: login.header.into(),
                 value: format!("{}{secret}", login.scheme),
+                ..Default::default()
             });
         }
         outfit.variables.extend(self.variables);

@@ -1,6 +1,7 @@
 //! Where people keep their compilers and package caches. Only what is listed here is lent, so the
 //! credential files beside them stay out of sight.
 
+use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 
 use leasefs_proto::v1::Toolchain;
@@ -58,6 +59,8 @@ const KNOWN: [Known; 15] = [
     cache(&[("GOMODCACHE", ""), ("GOPATH", "pkg/mod")], "go/pkg/mod", ALL),
 ];
 
+const CARGO_CONFIG: &str = "config.toml";
+
 /// They choose among the versions that a toolchain has installed.
 const SELECTORS: [&str; 5] = ["RUSTUP_TOOLCHAIN", "PYENV_VERSION", "VIRTUAL_ENV", "JAVA_HOME", "NVM_BIN"];
 
@@ -73,18 +76,24 @@ pub fn find(home: &Path) -> Vec<Toolchain> {
         });
         let folder = Some(moved.unwrap_or_else(|| home.join(known.default))).filter(|folder| folder.is_dir())?;
         let owned = |patterns: &[&str]| patterns.iter().map(|pattern| pattern.to_string()).collect::<Vec<_>>();
-        let mut programs = owned(known.programs);
         // Cargo finds its cached packages by the registry that its config names.
-        if known.default == CARGO.default && holds_no_secret(&folder.join("config.toml")) {
-            programs.push("config.toml".into());
-        }
-        Some(Toolchain { folder: folder.into_os_string().into_string().ok()?, programs, caches: owned(known.caches) })
+        let config = (known.default == CARGO.default).then(|| pin_if_harmless(&folder.join(CARGO_CONFIG))).flatten();
+        let pins: HashMap<String, _> = config.map(|pin| (CARGO_CONFIG.into(), pin)).into_iter().collect();
+        let programs = owned(known.programs).into_iter().chain(pins.keys().cloned()).collect();
+        Some(Toolchain {
+            folder: folder.into_os_string().into_string().ok()?,
+            programs,
+            caches: owned(known.caches),
+            pins,
+        })
     };
     KNOWN.iter().filter_map(found).collect()
 }
 
-fn holds_no_secret(cargo_config: &Path) -> bool {
+/// The pin keeps a secret that is added later from being served.
+fn pin_if_harmless(cargo_config: &Path) -> Option<String> {
     let suspicious = ["token", "password", "secret", "credential", "auth", "key", "env", "@", "?"];
-    std::fs::read_to_string(cargo_config)
-        .is_ok_and(|text| !suspicious.iter().any(|word| text.to_lowercase().contains(word)))
+    let text = std::fs::read_to_string(cargo_config).ok()?;
+    let is_harmless = !suspicious.iter().any(|word| text.to_lowercase().contains(word));
+    is_harmless.then(|| format!("blake3:{}", blake3::hash(text.as_bytes())))
 }

@@ -1,6 +1,5 @@
 //! The host's side: starts or joins a sandbox, and stands in for one command until it has ended.
 
-use std::fs;
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
@@ -8,31 +7,25 @@ use std::path::Path;
 use std::process::{Child, Command, Stdio};
 use std::sync::Arc;
 
-use leasefs_fuse_client::{Owner, socket};
+use leasefs_fuse_client::socket;
 use rustix::event::{PollFd, PollFlags};
-use rustix::process::{getegid, geteuid};
+use rustix::fs::Mode;
+use rustix::process::geteuid;
 use signal_hook::consts::{SIGCONT, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGTSTP, SIGUSR1, SIGUSR2, SIGWINCH};
 use signal_hook::iterator::backend::SignalDelivery;
 use signal_hook::iterator::exfiltrator::SignalOnly;
 
 use crate::error::{Result, SandboxError, Step};
+use crate::identity::{NOBODY, write_id_maps};
 use crate::launcher::LAUNCHER_ARGUMENT;
-use crate::messages::{Job, Order, Progress, Report, Spec, receive, send};
+use crate::messages::{Heritage, Job, Order, Progress, Report, Spec, receive, send};
 use crate::stdio::Relays;
+use crate::syscalls::is_ignored;
 use crate::terminal::{self, Terminal};
 
-/// Root's sandbox runs as `nobody` on the host, and as an ordinary user inside.
-const NOBODY: u32 = 65534;
-const FIRST_USER: u32 = 1000;
 /// A terminal sends these to a whole process group; the others are meant for one process.
 const GROUP_SIGNALS: [i32; 6] = [SIGINT, SIGQUIT, SIGTSTP, SIGCONT, SIGWINCH, SIGHUP];
 const PROCESS_SIGNALS: [i32; 3] = [SIGTERM, SIGUSR1, SIGUSR2];
-
-/// Who the command is, as it sees it.
-pub fn inner_user() -> Owner {
-    let not_root = |id: u32| if geteuid().is_root() || id == 0 { FIRST_USER } else { id };
-    Owner { uid: not_root(geteuid().as_raw()), gid: not_root(getegid().as_raw()) }
-}
 
 #[derive(Debug)]
 pub enum Ending {
@@ -149,12 +142,13 @@ impl Sandbox {
         terminal: &mut Option<Terminal>,
         tell: impl Fn(&str),
     ) -> io::Result<Ending> {
+        let heritage = heritage();
         let (woken, waker) = UnixStream::pair()?;
         let mut signals =
             SignalDelivery::with_pipe(woken, waker, SignalOnly, GROUP_SIGNALS.iter().chain(&PROCESS_SIGNALS))?;
         let mut keyboard = terminal::keyboard();
         let (mut may_suspend, mut is_paused) = (keyboard.is_some(), false);
-        let streams = match relays.streams(geteuid().is_root().then_some(NOBODY)) {
+        let streams = match relays.streams(keyboard.is_some(), geteuid().is_root().then_some(NOBODY)) {
             Ok(streams) => streams,
             Err(error) => {
                 return Ok(Ending::NotStarted { code: 125, reason: format!("cannot start the command: {error}") });
@@ -163,7 +157,7 @@ impl Sandbox {
         // A sandbox that has just ended explains itself in its last report.
         let order = |order: Order, descriptors: &[_]| send(&self.socket, &order, descriptors).ok();
         order(
-            Order::Run { job, on_terminal: Relays::on_terminal(keyboard.is_some()) },
+            Order::Run { job, on_terminal: Relays::on_terminal(keyboard.is_some()), heritage },
             &streams.each_ref().map(AsFd::as_fd),
         );
         drop(streams);
@@ -242,20 +236,11 @@ impl Sandbox {
     }
 }
 
-fn write_id_maps(launcher: u32) -> io::Result<()> {
-    let write = |name: &str, text: String| fs::write(format!("/proc/{launcher}/{name}"), text);
-    let (inner, is_root) = (inner_user(), geteuid().is_root());
-    let (uid, gid) = if is_root { (NOBODY, NOBODY) } else { (geteuid().as_raw(), getegid().as_raw()) };
-    if !is_root {
-        write("setgroups", "deny".into())?;
-    }
-    let unmappable = |error| match is_root {
-        true => {
-            io::Error::other(format!("root's sandbox must run as uid {NOBODY}, which this root cannot use ({error})"))
-        }
-        false => error,
-    };
-    write("uid_map", format!("{} {uid} 1", inner.uid))
-        .and_then(|()| write("gid_map", format!("{} {gid} 1", inner.gid)))
-        .map_err(unmappable)
+/// Call it before any signal gets a handler.
+fn heritage() -> Heritage {
+    // It can only be read by setting it.
+    let umask = rustix::process::umask(Mode::RWXG | Mode::RWXO);
+    rustix::process::umask(umask);
+    let signals = GROUP_SIGNALS.into_iter().chain(PROCESS_SIGNALS).map(|signal| (signal, is_ignored(signal)));
+    Heritage { umask: umask.bits(), signals: signals.collect() }
 }

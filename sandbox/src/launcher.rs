@@ -14,7 +14,7 @@ use rustix::thread::{CapabilitySet, CapabilitySets};
 use crate::error::{Result, SandboxError, Step};
 use crate::init::Connections;
 use crate::messages::{Progress, Spec, receive, send};
-use crate::{client, init, root, syscalls, walls};
+use crate::{identity, init, root, syscalls, walls};
 
 /// The program that calls [`crate::Sandbox::launch`] must hand over to [`launcher_main`], before it
 /// starts any thread, when this is its first argument.
@@ -32,7 +32,7 @@ fn launch(control: &UnixStream) -> Result<Infallible> {
     let (spec, mut descriptors): (Spec, _) = receive(control).step("read the sandbox's description")?;
     let listener =
         UnixListener::from(descriptors.pop().ok_or(io::ErrorKind::InvalidInput).step("take the sandbox's socket")?);
-    let (owner, was_root) = (client::inner_user(), rustix::process::geteuid().is_root());
+    let (owner, was_root) = (identity::inner_user(), rustix::process::geteuid().is_root());
     rustix::process::setsid().step("leave the terminal")?;
 
     // The broker checks the token while the namespaces are being made.

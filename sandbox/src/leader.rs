@@ -2,17 +2,17 @@
 //!
 //! The command never has the host's terminal as its controlling one, so it cannot type into it.
 
-use std::fs::File;
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
 use std::process::Command;
 
+use rustix::fs::Mode;
 use rustix::process::{Pid, Resource, Rlimit, Signal, WaitOptions};
-use rustix::pty::OpenptFlags;
 
 use crate::messages::{Job, Limits, Order, Report, receive, send};
+use crate::terminal::open_pair;
 use crate::{seccomp, syscalls};
 
 /// Init, and a leader with its thread.
@@ -49,7 +49,7 @@ pub fn lead(socket: UnixStream, confinement: &Confinement) -> ! {
 
 fn serve(socket: &UnixStream, confinement: &Confinement) -> io::Result<Report> {
     send(socket, &Report::Welcome, &[])?;
-    let (Order::Run { job, on_terminal }, mut stdio) = receive(socket)? else {
+    let (Order::Run { job, on_terminal, heritage }, mut stdio) = receive(socket)? else {
         return Err(io::ErrorKind::InvalidData.into());
     };
     rustix::process::setsid()?;
@@ -76,6 +76,8 @@ fn serve(socket: &UnixStream, confinement: &Confinement) -> io::Result<Report> {
     let Some(command) = syscalls::fork()? else {
         drop(release);
         io::copy(&mut held, &mut io::sink())?;
+        rustix::process::umask(Mode::from_raw_mode(heritage.umask));
+        heritage.signals.iter().for_each(|&(signal, is_ignored)| syscalls::set_ignored(signal, is_ignored));
         confinement.apply(&job)?;
         let report = execute(&job, stdio);
         send(socket, &report, &[])?;
@@ -102,10 +104,7 @@ fn serve(socket: &UnixStream, confinement: &Confinement) -> io::Result<Report> {
 
 /// Makes a terminal in the sandbox, gives its master side to the `run`, and returns the other.
 fn open_terminal(socket: &UnixStream) -> io::Result<OwnedFd> {
-    let master = File::options().read(true).write(true).open("/dev/ptmx")?;
-    rustix::pty::unlockpt(&master)?;
-    let terminal =
-        rustix::pty::ioctl_tiocgptpeer(&master, OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC)?;
+    let (master, terminal) = open_pair()?;
     rustix::process::ioctl_tiocsctty(&terminal)?;
     send(socket, &Report::Terminal, &[master.as_fd()])?;
     receive::<Order>(socket)?;

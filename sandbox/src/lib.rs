@@ -12,6 +12,7 @@
 
 mod client;
 mod error;
+mod identity;
 mod init;
 mod launcher;
 mod leader;
@@ -27,8 +28,9 @@ mod system;
 mod terminal;
 mod walls;
 
-pub use client::{Ending, Interrupt, Sandbox, inner_user};
+pub use client::{Ending, Interrupt, Sandbox};
 pub use error::SandboxError;
+pub use identity::inner_user;
 pub use launcher::{LAUNCHER_ARGUMENT, launcher_main};
 pub use messages::{Job, Limits, MountPoint, Spec};
 pub use root::NOTICE_FOLDER;

@@ -52,6 +52,14 @@ pub struct Job {
     pub seccomp: Option<String>,
 }
 
+/// What a command would inherit from its `run`, were it a child of that and not of the first one's.
+#[derive(Serialize, Deserialize)]
+pub struct Heritage {
+    pub umask: u32,
+    /// Signals, each with whether it is ignored.
+    pub signals: Vec<(i32, bool)>,
+}
+
 /// From the launcher, then init, to the `run` that started them.
 #[derive(Serialize, Deserialize)]
 pub enum Progress {
@@ -68,6 +76,7 @@ pub enum Order {
     Run {
         job: Job,
         on_terminal: [bool; 3],
+        heritage: Heritage,
     },
     /// The terminal is set up.
     Start,

@@ -1,7 +1,8 @@
 //! The command's standard streams.
 //!
 //! A process can reopen any descriptor that it holds through `/proc`, with all of its user's
-//! rights to the file. So a redirected host file reaches the command through a pipe.
+//! rights to the file. So a redirected host file reaches the command through a pipe. And job
+//! control would not keep it from reading the host's terminal, so it never gets that.
 
 use std::fs::File;
 use std::io::{self, IsTerminal, PipeReader, PipeWriter, Read, Seek, SeekFrom, Write};
@@ -10,13 +11,17 @@ use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread::JoinHandle;
+use std::time::Duration;
 
 use rustix::event::{PollFd, PollFlags};
 use rustix::fs::OFlags;
+use rustix::termios::{LocalModes, OptionalActions};
 
-use crate::terminal::Terminal;
+use crate::terminal::{self, Terminal};
 
 const CTRL_C: u8 = 3;
+const CTRL_D: u8 = 4;
+const KEYBOARD_PAUSE: Duration = Duration::from_millis(50);
 const PIPE_FILESYSTEM: u64 = 0x5049_5045;
 
 /// The threads that copy between the user's streams and the command's.
@@ -34,7 +39,7 @@ impl Relays {
 
     /// What to give the command as stdin, stdout and stderr. `host_uid` is set if the command runs
     /// as another user, who needs to own a pipe to open `/dev/stdout`.
-    pub fn streams(&mut self, host_uid: Option<u32>) -> io::Result<[OwnedFd; 3]> {
+    pub fn streams(&mut self, is_interactive: bool, host_uid: Option<u32>) -> io::Result<[OwnedFd; 3]> {
         let ours = [io::stdin().as_fd(), io::stdout().as_fd(), io::stderr().as_fd()]
             .map(|stream| stream.try_clone_to_owned().map(File::from));
         let mut given: Vec<OwnedFd> = Vec::new();
@@ -47,6 +52,8 @@ impl Relays {
                 _ if metadata.is_dir() => {
                     return Err(io::Error::other("a standard stream is a folder, which would lead out of the sandbox"));
                 }
+                _ if Self::on_terminal(is_interactive)[number] => File::open("/dev/null")?.into(),
+                0 if stream.is_terminal() => self.feed_lines(stream)?,
                 _ if !metadata.is_file() && !metadata.file_type().is_block_device() => stream.into(),
                 0 => self.feed_from_file(stream)?,
                 // One pipe for both keeps their order.
@@ -84,6 +91,32 @@ impl Relays {
     /// Whether it was among the last keys typed.
     pub fn saw_ctrl_c(&self) -> bool {
         self.ctrl_c.load(Ordering::Relaxed)
+    }
+
+    /// For a pipeline or the background: a terminal that gets the lines which are typed for nobody else.
+    fn feed_lines(&mut self, keyboard: File) -> io::Result<OwnedFd> {
+        let (master, side) = terminal::open_pair()?;
+        let mut modes = rustix::termios::tcgetattr(&side)?;
+        modes.local_modes -= LocalModes::ECHO;
+        rustix::termios::tcsetattr(&side, OptionalActions::Now, &modes)?;
+        let stop = self.stop.0.try_clone()?;
+        // Not awaited, since another reader can leave it waiting for the next line.
+        std::thread::Builder::new().spawn(move || -> io::Result<()> {
+            let mut line = [0; 4096];
+            while is_ready(&keyboard, PollFlags::IN, &stop)? {
+                if !terminal::takes_plain_lines(&keyboard) {
+                    std::thread::sleep(KEYBOARD_PAUSE);
+                    continue;
+                }
+                let len = (&keyboard).read(&mut line)?;
+                (&master).write_all(&line[..len])?;
+                if !line[..len].ends_with(b"\n") {
+                    (&master).write_all(&[CTRL_D])?;
+                }
+            }
+            Ok(())
+        })?;
+        Ok(side)
     }
 
     fn feed_from_file(&mut self, mut file: File) -> io::Result<OwnedFd> {
@@ -130,19 +163,21 @@ fn drain(mut from: impl Read, mut to: File) -> io::Result<()> {
     }
 }
 
+/// False once `stop` has ended.
+fn is_ready(file: &File, event: PollFlags, stop: &PipeReader) -> io::Result<bool> {
+    let mut waits = [PollFd::new(stop, PollFlags::IN), PollFd::new(file, event)];
+    rustix::io::retry_on_intr(|| rustix::event::poll(&mut waits, None))?;
+    Ok(waits[0].revents().is_empty())
+}
+
 /// Copies until `from` ends or `stop` does. Returns how many bytes were read and not passed on.
 fn feed(mut from: &File, mut to: &File, stop: &PipeReader, watch: impl Fn(&[u8])) -> io::Result<usize> {
-    let is_ready = |file: &File, event| -> io::Result<bool> {
-        let mut waits = [PollFd::new(stop, PollFlags::IN), PollFd::new(file, event)];
-        rustix::io::retry_on_intr(|| rustix::event::poll(&mut waits, None))?;
-        Ok(waits[0].revents().is_empty())
-    };
     let mut bytes = vec![0; 64 << 10];
-    while is_ready(from, PollFlags::IN)? {
+    while is_ready(from, PollFlags::IN, stop)? {
         let len = from.read(&mut bytes)?;
         let mut unsent = &bytes[..len];
         watch(unsent);
-        while !unsent.is_empty() && is_ready(to, PollFlags::OUT)? {
+        while !unsent.is_empty() && is_ready(to, PollFlags::OUT, stop)? {
             unsent = &unsent[to.write(unsent)?..];
         }
         if len == 0 || !unsent.is_empty() {

@@ -1,4 +1,4 @@
-//! The few system calls that have no safe wrapper. All of the project's `unsafe` is here.
+//! The sandbox's system calls that have no safe wrapper.
 #![allow(unsafe_code)]
 
 use std::ffi::CString;
@@ -56,6 +56,20 @@ pub fn make_read_only(path: &Path, recursive: bool) -> io::Result<()> {
             size_of_val(&attributes),
         )
     })
+}
+
+pub fn is_ignored(signal: i32) -> bool {
+    let mut action = std::mem::MaybeUninit::<libc::sigaction>::zeroed();
+    // SAFETY: with no new action it only writes the old one, and zeros are a valid one too.
+    unsafe {
+        libc::sigaction(signal, std::ptr::null(), action.as_mut_ptr()) == 0
+            && action.assume_init().sa_sigaction == libc::SIG_IGN
+    }
+}
+
+pub fn set_ignored(signal: i32, is_ignored: bool) {
+    // SAFETY: neither disposition runs any code.
+    unsafe { libc::signal(signal, if is_ignored { libc::SIG_IGN } else { libc::SIG_DFL }) };
 }
 
 pub fn bring_loopback_up() -> io::Result<()> {

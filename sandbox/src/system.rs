@@ -14,8 +14,10 @@ use std::path::{Path, PathBuf};
 
 use rustix::mount::MountFlags;
 
-use crate::syscalls::make_read_only;
-use crate::walls::guards_sockets;
+use crate::syscalls::{landlock_version, make_read_only};
+
+/// From this version on, Landlock keeps a process from the sockets that it can see.
+const GUARDS_SOCKETS: i64 = 9;
 
 pub enum System {
     Bound,
@@ -41,7 +43,7 @@ fn unescaped(path: &[u8]) -> PathBuf {
 impl System {
     /// `empty` is made if it is needed.
     pub fn new(empty: PathBuf) -> io::Result<Self> {
-        if guards_sockets() {
+        if landlock_version() >= GUARDS_SOCKETS {
             return Ok(Self::Bound);
         }
         fs::create_dir_all(&empty)?;

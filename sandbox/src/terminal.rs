@@ -4,7 +4,8 @@ use std::fs::File;
 use std::io::{self, IsTerminal};
 use std::os::fd::{AsFd, OwnedFd};
 
-use rustix::termios::{OptionalActions, OutputModes, Termios};
+use rustix::pty::OpenptFlags;
+use rustix::termios::{LocalModes, OptionalActions, OutputModes, Termios};
 
 /// Whether this process may read its terminal and change its modes without being stopped.
 pub fn is_foreground(terminal: impl AsFd) -> bool {
@@ -13,6 +14,21 @@ pub fn is_foreground(terminal: impl AsFd) -> bool {
         // A terminal that is not the controlling one has no job control.
         Err(_) => terminal.as_fd().is_terminal(),
     }
+}
+
+/// A pager or a password prompt that shares the terminal changes these modes.
+pub fn takes_plain_lines(terminal: &File) -> bool {
+    let plain = LocalModes::ICANON | LocalModes::ECHO;
+    is_foreground(terminal) && rustix::termios::tcgetattr(terminal).is_ok_and(|modes| modes.local_modes.contains(plain))
+}
+
+/// A new terminal: its master side, and the other.
+pub fn open_pair() -> io::Result<(File, OwnedFd)> {
+    let flags = OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC;
+    let master = rustix::pty::openpt(flags)?;
+    rustix::pty::unlockpt(&master)?;
+    let side = rustix::pty::ioctl_tiocgptpeer(&master, flags)?;
+    Ok((master.into(), side))
 }
 
 pub struct Terminal {

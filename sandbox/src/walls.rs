@@ -24,10 +24,6 @@ pub fn has_landlock() -> bool {
     landlock_version() >= 2
 }
 
-pub fn guards_sockets() -> bool {
-    landlock_version() >= 9
-}
-
 pub fn raise(spec: &Spec) -> io::Result<()> {
     let programs = spec.limits.programs.as_ref();
     if !has_landlock() {

@@ -54,14 +54,17 @@ impl Mount {
         if before.decide(READ) == Err(Refusal::Hidden) {
             self.unhide.push(literal.clone());
         }
-        let was_readable = before.decide(READ).is_ok() && before.secrecy(false) == Secrecy::Public;
+        let is_secret = before.secrecy(false) != Secrecy::Public;
+        let was_readable = before.decide(READ).is_ok() && !is_secret;
         if amendment == Amendment::Write {
             self.writing_lists().for_each(|list| list.retain(|pattern| *pattern != exception));
             self.write.retain(|pattern| *pattern != literal);
             self.write.push(literal);
         } else if !was_readable {
             // A broad write rule must not turn the right to read a secret into the right to change it.
-            self.writing_lists().filter(|list| !list.is_empty()).for_each(|list| list.push(exception.clone()));
+            if before.decide(READ) != Err(Refusal::NotGranted) || is_secret {
+                self.writing_lists().filter(|list| !list.is_empty()).for_each(|list| list.push(exception.clone()));
+            }
             self.read.push(literal);
         }
 
@@ -87,6 +90,24 @@ impl Mount {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    fn amended(rules: &str, allowed: &str, path: &str) -> Place {
+        let mut mount: Mount = toml::from_str(rules).unwrap();
+        mount.amend(Amendment::Read, &RelPath::new(allowed.as_bytes()).unwrap()).unwrap();
+        Policy::new(&mount).unwrap().place(&RelPath::new(path.as_bytes()).unwrap())
+    }
+
+    #[test]
+    fn allowing_a_path_takes_no_right_away_and_works_for_any_name() {
+        assert!(amended("write = ['src/app']", "src", "src/app/a").decide(Operation::Modify).is_ok());
+        assert!(amended("write = ['.aws/*']", ".aws", ".aws/credentials").decide(Operation::Modify).is_err());
+        assert_eq!(amended("read = ['**']", "[id]/.env", "[id]/.env").secrecy(false), Secrecy::Public);
+    }
+
+    #[test]
+    fn an_empty_alternative_counts() {
+        assert!(amended("read = ['**']\nhide = ['prod.yml{,.bak}']", "a", "prod.yml").is_hidden());
+    }
 
     #[test]
     fn an_amendment_names_its_path_and_no_other() {

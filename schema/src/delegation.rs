@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use crate::manifest::{Manifest, Mount, Quota, default_store};
+use crate::network::Network;
 use crate::parse::{ManifestError, ManifestFile};
 use crate::path::{BadName, TaskName};
 use crate::token::{Chain, Delegation, Token, TokenError};
@@ -125,13 +126,30 @@ impl Manifest {
             mounts: self.authored_mounts().map(|mount| rules.unwrap_or(&blank).rules_for(mount)).collect(),
             quota: own.quota.within(self.quota),
             sandbox: own.sandbox.within(&self.sandbox),
+            network: Network {
+                // A port of the host leads to one sandbox.
+                publish: rules.map(|rules| rules.network.publish.clone()).unwrap_or_default(),
+                withdrawn: Some(Box::default()),
+                ..own.network.clone()
+            },
             ..own.clone()
         }
+    }
+
+    /// What was withdrawn from a sub-agent is not its parent's to give back.
+    pub fn keep_withdrawn(&mut self, earlier: &Self) {
+        self.mounts.iter_mut().for_each(|mount| mount.withdrawn.extend(earlier.rules_for(mount).withdrawn));
+        self.network.keep_withdrawn(&earlier.network);
     }
 
     /// Puts each mount under the rules that `parent` has for it now. A delegate with no rules of its
     /// own has those too, less what was withdrawn from it.
     pub fn bound_by(&mut self, parent: &Self, has_own_rules: bool) {
+        if !has_own_rules && self.network.withdrawn.is_some() {
+            let mut network = Network { publish: self.network.publish.clone(), ..parent.network.clone() };
+            network.keep_withdrawn(&self.network);
+            self.network = network;
+        }
         for mount in self.mounts.iter_mut().filter(|mount| !mount.is_implicit()) {
             if !has_own_rules {
                 *mount = Mount { withdrawn: std::mem::take(&mut mount.withdrawn), ..parent.rules_for(mount) };

@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use crate::network::Network;
 use crate::pattern::Pattern;
 use crate::sandbox::Sandbox;
-use crate::units::{Period, Pin, Size};
+use crate::units::{Period, Pin, Size, lower};
 
 /// The name of a first mount that has no other.
 pub const WORKSPACE: &str = "workspace";
@@ -152,11 +152,6 @@ pub struct Quota {
     /// Operations beyond this rate wait their turn.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub operations_per_second: Option<NonZeroU32>,
-}
-
-/// Of two limits that may be absent.
-pub(crate) fn lower<T: Ord>(a: Option<T>, b: Option<T>) -> Option<T> {
-    a.into_iter().chain(b).min()
 }
 
 impl Quota {

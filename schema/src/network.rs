@@ -5,6 +5,7 @@ use std::collections::BTreeSet;
 use std::fmt;
 use std::net::{IpAddr, Ipv4Addr};
 use std::num::NonZeroU16;
+use std::sync::LazyLock;
 
 use ipnet::IpNet;
 use schemars::{JsonSchema, Schema, SchemaGenerator};
@@ -40,6 +41,10 @@ pub struct Network {
     /// How much it may send and receive, in all.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub bytes: Option<Size>,
+    /// What a person took from a sub-agent. The broker sets it; one from 0.3.0 or earlier has none.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(skip)]
+    pub withdrawn: Option<Box<Network>>,
 }
 
 /// A host and a port. The host is a name in lower case, or an address in its usual form.
@@ -92,9 +97,25 @@ impl fmt::Display for Destination {
 }
 
 impl HostRule {
+    fn covers_host(&self, host: &str) -> bool {
+        self.host.strip_prefix('*').map_or(self.host == host, |ending| host.ends_with(ending))
+    }
+
+    fn has_port(&self, port: u16) -> bool {
+        self.port.map_or(WEB_PORTS.contains(&port), |own| own == port)
+    }
+
     pub fn names(&self, to: &Destination) -> bool {
-        let is_host = self.host.strip_prefix('*').map_or(self.host == to.host, |ending| to.host.ends_with(ending));
-        is_host && self.port.map_or(WEB_PORTS.contains(&to.port), |port| port == to.port)
+        self.covers_host(&to.host) && self.has_port(to.port)
+    }
+
+    /// Withdrawing a host with no port takes all of its ports.
+    fn is_taken_by(&self, gone: &Self) -> bool {
+        gone.covers_host(&self.host) && gone.port.is_none_or(|port| self.has_port(port))
+    }
+
+    fn gives_back(&self, gone: &Self) -> bool {
+        self.covers_host(&gone.host) && gone.port.is_none_or(|port| self.has_port(port))
     }
 
     pub fn is_wildcard(&self) -> bool {
@@ -160,7 +181,9 @@ pub fn is_public(address: IpAddr) -> bool {
         }
         address => address,
     };
-    NOT_PUBLIC.split(' ').all(|range| range.parse::<IpNet>().is_ok_and(|range| !range.contains(&address)))
+    static RANGES: LazyLock<Vec<IpNet>> =
+        LazyLock::new(|| NOT_PUBLIC.split(' ').map(|range| range.parse().expect("it is a range")).collect());
+    !RANGES.iter().any(|range| range.contains(&address))
 }
 
 impl Network {
@@ -200,25 +223,40 @@ impl Network {
     }
 
     pub fn add(&mut self, more: Self) -> Result<(), String> {
+        self.withdrawn.iter_mut().for_each(|withdrawn| withdrawn.leave_out(&more));
+        self.extend(more);
+        self.check()
+    }
+
+    fn extend(&mut self, more: Self) {
         self.allow.extend(more.allow);
         self.credentials.extend(more.credentials);
         self.connect.extend(more.connect);
         self.publish.extend(more.publish);
-        self.check()
+    }
+
+    /// Drops every entry that has anything in common with one of `other`.
+    fn leave_out(&mut self, other: &Self) {
+        self.allow.retain(|rule| !other.allow.iter().any(|gone| rule.is_taken_by(gone) || rule.gives_back(gone)));
+        self.credentials.retain(|name| !other.credentials.contains(name));
+        self.connect.retain(|port| !other.connect.contains(port));
+        self.publish.retain(|port| !other.publish.contains(port));
+    }
+
+    /// For a sub-agent that had the network `earlier`.
+    pub fn keep_withdrawn(&mut self, earlier: &Self) {
+        let withdrawn = earlier.withdrawn.clone().unwrap_or_default();
+        self.leave_out(&withdrawn);
+        self.withdrawn = Some(withdrawn);
     }
 
     /// Fails where it would seem to have taken away what stays allowed.
     pub fn withdraw(&mut self, less: &Self) -> Result<(), String> {
         for gone in &less.allow {
             let before = self.allow.len();
-            let covers = |outer: &HostRule, inner: &HostRule| {
-                outer.host.strip_prefix('*').map_or(outer.host == inner.host, |ending| inner.host.ends_with(ending))
-            };
-            let ports = |rule: &HostRule| rule.port.map_or(WEB_PORTS.to_vec(), |port| vec![port]);
-            let meets = |rule: &HostRule| gone.port.is_none_or(|port| ports(rule).contains(&port));
-            self.allow.retain(|rule| !(covers(gone, rule) && meets(rule)));
+            self.allow.retain(|rule| !rule.is_taken_by(gone));
             let name = String::from(gone.clone());
-            if let Some(wider) = self.allow.iter().find(|rule| covers(rule, gone) && meets(rule)) {
+            if let Some(wider) = self.allow.iter().find(|rule| rule.gives_back(gone)) {
                 return Err(format!("{name} would stay allowed by {}; withdraw that", String::from(wider.clone())));
             }
             if self.allow.len() == before {
@@ -229,6 +267,7 @@ impl Network {
             && less.connect.iter().all(|port| self.connect.remove(port))
             && less.publish.iter().all(|port| self.publish.remove(port));
         if is_known {
+            self.withdrawn.iter_mut().for_each(|withdrawn| withdrawn.extend(less.clone()));
             Ok(())
         } else {
             Err("the task has no such port or credential; `leasefs show` lists its network".into())

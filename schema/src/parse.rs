@@ -73,6 +73,9 @@ impl ManifestFile<'_> {
             check_mount(mount, &manifest.mounts[..index])
                 .map_err(|(key, message)| self.mount_error(index, key, message))?;
         }
+        if manifest.network.withdrawn.is_some() {
+            return Err(self.top_error("network", "`withdrawn` is for the broker to set; list only what is allowed"));
+        }
         manifest.network.check().map_err(|problem| self.top_error("network", &problem))?;
         Ok(manifest)
     }

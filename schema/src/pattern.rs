@@ -22,12 +22,21 @@ pub(crate) enum Segment {
 impl Segment {
     pub(crate) fn parse(text: &str) -> Result<Self, globset::Error> {
         if text == "**" {
-            Ok(Self::AnyDepth)
-        } else if text.contains(['*', '?', '[', '{', '\\']) {
-            GlobBuilder::new(text).backslash_escape(true).build().map(Self::Wildcard)
-        } else {
-            Ok(Self::Literal(text.to_owned()))
+            return Ok(Self::AnyDepth);
         }
+        let (mut name, mut chars) = (String::new(), text.chars());
+        while let Some(c) = chars.next() {
+            let plain = if c == '\\' { chars.next() } else { Some(c).filter(|c| !"*?[{".contains(*c)) };
+            let Some(plain) = plain else {
+                return GlobBuilder::new(text)
+                    .backslash_escape(true)
+                    .empty_alternates(true)
+                    .build()
+                    .map(Self::Wildcard);
+            };
+            name.push(plain);
+        }
+        Ok(Self::Literal(name))
     }
 }
 
@@ -54,9 +63,9 @@ impl Pattern {
         Ok(path.chars().flat_map(|c| if "*?[]{}\\".contains(c) { vec!['\\', c] } else { vec![c] }).collect())
     }
 
-    /// Its names up to the first wildcard.
+    /// Its names up to the first wildcard or backslash.
     pub fn fixed_names(&self) -> impl Iterator<Item = &str> {
-        self.segments().take_while(|text| matches!(Segment::parse(text), Ok(Segment::Literal(_))))
+        self.segments().take_while(|text| matches!(Segment::parse(text), Ok(Segment::Literal(name)) if name == *text))
     }
 
     pub(crate) fn as_exception(&self) -> Self {

@@ -6,8 +6,7 @@ use std::num::NonZeroU32;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::manifest::lower;
-use crate::units::Size;
+use crate::units::{Size, lower};
 
 /// Limits on the processes that `leasefs run` starts.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]

@@ -89,6 +89,11 @@ impl From<Period> for String {
 #[serde(try_from = "String")]
 pub struct Pin(String);
 
+/// Of two limits that may be absent.
+pub(crate) fn lower<T: Ord>(a: Option<T>, b: Option<T>) -> Option<T> {
+    a.into_iter().chain(b).min()
+}
+
 const PIN_PREFIX: &str = "blake3:";
 
 impl Pin {

@@ -71,7 +71,7 @@ pub async fn times(world: &World) -> Vec<(String, f64)> {
     time!(trust_key, TrustKeyRequest { name: text("ci"), public_key: public_key });
     time!(list_keys, ListKeysRequest {});
     time!(retire_key, RetireKeyRequest { name: text("ci") });
-    let settings = format!("url = 'git+file://{}'", world.project.display());
+    let settings = serde_json::json!({ "url": format!("git+file://{}", world.project.display()) }).to_string();
     time!(add_store, AddStoreRequest { name: text("git"), settings: settings });
     time!(list_stores, ListStoresRequest {});
     time!(test_store, TestStoreRequest { name: text("git") });

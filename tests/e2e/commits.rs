@@ -184,6 +184,15 @@ fn run_can_commit_and_remove_its_task() {
 }
 
 #[test]
+fn run_removes_no_task_whose_work_was_left_out_and_keeps_none_that_did_nothing() {
+    let world = World::new();
+    world.sh("echo A=1 >.env; leasefs run --commit -- true; leasefs ls | is ''").ok();
+    for script in ["echo B=2 >.env", "git init -q sub; git -C sub commit -qm one --allow-empty"] {
+        world.run("--commit --rm", script).exits(0).says("is kept");
+    }
+}
+
+#[test]
 fn a_commit_that_cannot_be_written_changes_nothing() {
     let world = World::of(Some(40_002));
     world.sh("mkdir a z; echo 1 | tee a/f z/f a/gone").ok();

@@ -107,3 +107,16 @@ fn a_task_whose_project_went_during_a_commit_can_be_discarded() {
     world.sh(&format!("spawn fails '' leasefs commit t; timeout 60 bash -c 'until test ! -e gone; do :; done; kill -9 {pid}'; join
         cd ..; mv project moved; trap 'mv moved project' EXIT; leasefs discard t")).ok();
 }
+
+#[test]
+fn space_that_a_full_disk_cannot_give_back_is_not_tried_for_at_each_request() {
+    let world = World::new();
+    world.manifest("", "write = ['**']; [quota]; bytes = '64 MiB'");
+    let script = r#"mkdir $WORLD/small; mount -t tmpfs -o size=96M,mode=700 none $WORLD/small; export LEASEFS_HOME=$WORLD/small; trap 'leasefs stop' EXIT
+        leasefs run --name t --manifest $WORLD/m.toml -- bash -c 'for i in {10..69}; do head -c 1M /dev/urandom >$i; done'
+        fallocate -l $(($(df --output=avail $LEASEFS_HOME | tail -1) - 4000))K $LEASEFS_HOME/ballast
+        leasefs run --name t -- bash -c 'rm ?[013568]; for i in {1..500}; do test ! -e absent$i; done'
+        before=$(stat -c %i $LEASEFS_HOME/ballast); touch $LEASEFS_HOME/later; test $(($(stat -c %i $LEASEFS_HOME/later) - before)) -lt 200"#;
+    // Each rewrite of the journal takes a new inode number.
+    world.sh(&format!("unshare --mount bash -e -c {}", crate::world::quoted(script))).ok();
+}

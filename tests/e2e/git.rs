@@ -122,6 +122,53 @@ fn history_is_no_way_round_a_rule() {
 }
 
 #[test]
+fn a_secret_that_an_earlier_task_was_lent_goes_when_nothing_leads_to_it() {
+    for (added, undone) in [
+        ("git add .env", "git reset -q"),
+        ("git add .env; git commit -qm oops; git rm -q .env; git commit -qm undo", "git reset -q --hard HEAD~2"),
+    ] {
+        let world = World::with_repository("echo 1 >a");
+        world.sh(&format!("echo SECRET >.env; {added}")).ok();
+        world.run("--rm", DUMP).says("SECRET");
+        world.sh(&format!("{undone}; rm -f .env")).ok();
+        world.run("--rm", &format!("git log; {DUMP}")).says("first").never_says("SECRET");
+    }
+}
+
+#[test]
+fn a_git_folder_leads_to_no_other_file_of_the_users() {
+    for script in [
+        "git config core.excludesFile $WORLD/other/secret",
+        "ln -sf $WORLD/other/secret .git/info/exclude",
+        "ln -s $WORLD/other/secret .git/info/attributes",
+        "rm -r .git/{objects,refs}; ln -s $WORLD/other/.git/{objects,refs} .git",
+        "echo $WORLD/other/.git/objects >.git/objects/info/alternates; ln -s $WORLD/other/.git/refs/heads/main .git/refs/heads/x",
+    ] {
+        let world = World::with_repository("echo 1 >a");
+        world
+            .sh(&format!(
+                "(git init -q ../other; cd ../other; echo SECRET >secret; git add .; git commit -qm x); {script}"
+            ))
+            .ok();
+        world.inside(DUMP).exits(0).never_says("SECRET");
+    }
+}
+
+#[test]
+fn a_running_task_follows_what_git_tracks() {
+    let world = World::with_repository("echo 1 >a");
+    world.sh("echo 1 >.env").ok();
+    let mut shell = world.shell();
+    assert_eq!(shell.ask("ls -A | xargs; test -e .env"), ".git a");
+    world.sh("git add .env; git commit -qm tracked").ok();
+    shell.comes_to_see("cat .env; git status -s", "1");
+    world.sh("git rm -q --cached .env").ok();
+    shell.comes_to_see("ls -A | xargs; cat .env 2>/dev/null", ".git a");
+    drop(shell);
+    world.inside("git log || :").exits(0).says("it holds .env, which the task may no longer read");
+}
+
+#[test]
 fn objects_that_the_host_adds_later_stay_out_of_reach() {
     let world = World::with_repository("echo 1 >a");
     let mut shell = world.shell();

@@ -168,3 +168,11 @@ fn without_fuse_or_user_namespaces_nothing_runs_and_the_fix_is_named() {
         .says("container");
     world.sh("leasefs ls --json | is '[]'").ok();
 }
+
+#[test]
+fn a_run_that_joins_has_its_own_umask_and_signals() {
+    let world = World::new();
+    world.sh("(trap '' INT; umask 077; exec leasefs run --name t -- sleep 60) & first=$!; trap 'kill $first' EXIT
+        until leasefs ls | grep mounted; do :; done; trap '' HUP
+        env --default-signal=INT,QUIT leasefs run --name t -- grep -E 'Umask|SigIgn' /proc/self/status | grep -o '....$' | xargs | is '0022 0001'").ok();
+}

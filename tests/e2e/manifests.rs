@@ -131,3 +131,17 @@ fn a_proposal_names_no_folder_that_holds_more() {
     world.sh("leasefs withdraw t src/taken; leasefs propose >$WORLD/least.toml").ok();
     world.run("--manifest $WORLD/least.toml", "ls src | xargs | is '1 2 3 4 5 6 7 8 9'").ok();
 }
+
+#[test]
+fn a_draft_gives_back_nothing_that_was_kept_from_a_task() {
+    let world = World::with_repository(
+        "echo data >.gitignore; touch rustfmt.toml; mkdir data; echo SECRET | tee data/{a.db,b}",
+    );
+    world.grant("write = ['**']; hide = ['*.db']");
+    world
+        .sh("leasefs withdraw t data/b; leasefs run --name t -- touch data/out; leasefs propose t >../least.toml")
+        .ok();
+    world.run("--manifest ../least.toml", "touch data/out; ls data | is out").ok();
+    world.sh("leasefs init agent.toml; grep -e '--manifest agent.toml' agent.toml").ok();
+    world.run("--manifest agent.toml --commit", "echo >>agent.toml").exits(4);
+}

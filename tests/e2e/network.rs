@@ -222,3 +222,27 @@ fn a_loan_comes_before_the_configs_credential_for_delegates_too() {
         .ok();
     assert_eq!((internet.log().matches("LENT-KEY").count(), internet.log().contains(SECRET)), (2, false));
 }
+
+#[test]
+fn a_sub_agent_follows_its_parents_network_less_what_was_withdrawn_from_it() {
+    let internet = Internet::new();
+    grant(&internet.world, "allow = ['site.test']; publish = [3000]");
+    let _parent = internet.world.shell_with("--token-file $WORLD/token");
+    internet.world.sh("delegate() { leasefs delegate --token-file $WORLD/token --name sub >$WORLD/sub; }
+        get() { leasefs run --token-file $WORLD/sub -- curl -sS https://$1.test/hello; }
+        delegate; get site; fails 403 get other; leasefs allow t --host other.test; get other
+        leasefs withdraw t.sub --host site.test; delegate; fails 403 get site; get other
+        leasefs allow t.sub --host site.test; get site
+        leasefs grant --name u >$WORLD/u; leasefs mount --token-file $WORLD/u $(mktemp -dp $WORLD) & trap \"kill $!\" EXIT
+        until leasefs ls | grep '^u .*mounted'; do :; done; fails 'cannot listen' leasefs allow u --publish 3000").ok();
+}
+
+#[test]
+fn only_a_profile_puts_the_users_login_before_the_configs_credential() {
+    let world = World::new();
+    world.configure(&CREDENTIAL.replace("credentials.site", "credentials.codex"));
+    world
+        .sh("export OPENAI_API_KEY=PERSONAL-KEY; leasefs run --name t --credential codex -- true
+        fails '' grep -w lend <(leasefs audit); leasefs run --name t --profile codex -- true; leasefs audit | grep -w lend")
+        .ok();
+}

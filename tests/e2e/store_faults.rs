@@ -267,3 +267,14 @@ fn dropping_a_change_that_landed_unanswered_deletes_nothing() {
         assert_eq!(server.world.changes(), "");
     }
 }
+
+#[test]
+fn a_keys_name_does_not_decide_whether_a_request_is_tried_again() {
+    let (server, spoiler) = behind_spoiler(Kind::S3, "echo 1 >_redirects");
+    let mut tries = 0;
+    spoiler.plan(move |_, line| {
+        tries += u32::from(line.contains("_redirects"));
+        if line.contains("_redirects") && tries <= 2 { Mishap::CutBefore } else { Mishap::None }
+    });
+    server.world.inside("is 1 <_redirects").ok();
+}

@@ -271,3 +271,13 @@ fn a_task_keeps_its_pin_when_it_is_given_a_branch() {
     server.grant("t", "", "write = ['**']");
     world.inside("is 1 <f").ok();
 }
+
+#[test]
+fn an_object_that_is_edited_keeps_the_headers_that_it_is_served_with() {
+    let server = Server::start(Kind::S3);
+    let rclone = server.rclone(server.port);
+    server.look(&format!("echo 1 >page; {rclone} copy -M --metadata-set cache-control=no-store --metadata-set content-type=text/html . s3:bucket/top"));
+    server.grant("t", "", "write = ['**']");
+    server.world.run("--name t --commit", "echo 2 >page").ok();
+    server.world.sh(&format!("{rclone} lsjson -M s3:bucket/top/page")).says("no-store").says("text/html");
+}

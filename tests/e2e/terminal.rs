@@ -143,3 +143,15 @@ fn at_the_end_a_person_reviews_and_chooses() {
     answer("touch .gitmodules", &[("c\n", "whole word"), ("approve\n", "Committed")]);
     world.sh("ls -A | xargs | is '.gitmodules committed'").ok();
 }
+
+#[test]
+fn a_command_gets_only_the_lines_that_are_typed_for_it() {
+    let world = World::new();
+    let mut terminal = Terminal::new(&world);
+    terminal.types("leasefs run --name t -- sh -c 'stty raw; echo go$((1+1)); cat >keys' &\n").sees("go2");
+    terminal.types("sleep .3; read word; echo host-$word\nsecret\n").sees("host-secret").types("kill %1; wait\n");
+    terminal
+        .types("leasefs run --name t -- sh -c 'test -t 0 && wc -c <keys; echo go$((1+2)); tr a-z A-Z' | cat\n")
+        .sees("0\r\ngo3");
+    terminal.types("line\n\x04").sees("LINE").sees("host> ");
+}

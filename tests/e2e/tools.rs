@@ -169,3 +169,13 @@ fn a_task_can_start_with_anothers_scratch_and_ignored_files() {
     world.run("--name even --from odd", "is 1 <gone").exits(0).says("no changes");
     world.run("--name heir --from heir", "true").exits(125).says("exists");
 }
+
+#[test]
+fn a_secret_that_is_added_to_cargos_config_later_is_not_served() {
+    let world = World::new();
+    world
+        .sh("mkdir -p ~/.cargo/bin; echo '[build]' >~/.cargo/config.toml; leasefs grant --name t >$WORLD/token
+        show() { leasefs run --token-file $WORLD/token -- cat ~/.cargo/config.toml; }
+        show | is '[build]'; echo 'token = 1' >>~/.cargo/config.toml; fails denied show")
+        .ok();
+}

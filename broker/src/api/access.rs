@@ -49,7 +49,10 @@ pub fn amend(call: &Call, request: v1::AmendRequest) -> Result<v1::AmendResponse
 }
 
 pub fn lend_credential(call: &Call, request: v1::LendCredentialRequest) -> Result<v1::LendCredentialResponse> {
-    let v1::LendCredentialRequest { task, name, hosts, header, value } = request;
+    let v1::LendCredentialRequest { task, name, hosts, header, value, unless_configured } = request;
+    if unless_configured && call.credentials.contains_key(&name) {
+        return Ok(v1::LendCredentialResponse {});
+    }
     let described = Described { hosts, header: messages::given(&header).map(Into::into), value, variable: None };
     let (task, credential) = (call.task(&task_name(&task)?)?, Credential::try_from(described).map_err(Error::Invalid)?);
     if !task.grant().claims.manifest.network.credentials.contains(&name) {

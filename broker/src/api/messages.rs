@@ -6,7 +6,8 @@ use std::num::NonZeroU16;
 use std::ops::Range;
 
 use leasefs_proto::v1;
-use leasefs_schema::TaskName;
+use leasefs_schema::pattern::Pattern;
+use leasefs_schema::{Mount, TaskName};
 
 use crate::asks::Ask;
 use crate::broker::{Acted, task_name};
@@ -69,6 +70,7 @@ pub fn task(task: &Task) -> v1::Task {
         prefix: mount.prefix.clone(),
         r#ref: mount.reference.clone(),
         branch: mount.branch.clone(),
+        ..Default::default()
     });
     let ([[files, bytes], [total_files, total_bytes]], mounted) = (task.progress.read(), task.is_mounted());
     let (network, sandbox) = (&manifest.network, &manifest.sandbox);
@@ -110,6 +112,15 @@ pub fn task(task: &Task) -> v1::Task {
         lease_ms: manifest.lease.map_or(0, |lease| lease.0.as_millis() as u64),
         lapses_ms: task.lease.terms().lapse.map_or(0, |lapse| lapse.wall_ms()),
     }
+}
+
+pub fn add_hiding(message: &mut v1::Mount, mount: &Mount) {
+    let text = |pattern: &Pattern| pattern.as_str().to_owned();
+    // One layer's exceptions would lift another's rules.
+    let outer = mount.within.iter().flat_map(|layer| &layer.hide).filter(|pattern| !pattern.is_exception());
+    message.hide = mount.hide.iter().chain(outer).map(text).collect();
+    message.unhide = mount.unhide.iter().map(text).collect();
+    message.withdrawn = mount.layers().flat_map(|layer| &layer.withdrawn).map(text).collect();
 }
 
 pub fn report(Acted { tasks, faults, exports, .. }: Acted) -> v1::RevokeResponse {
@@ -161,6 +172,8 @@ pub fn page_of_changes(set: &ChangeSet, page: Range<u64>, with_lines: bool) -> i
             reason: reason.to_string(),
             written: counts.written,
             deleted: counts.deleted,
+            is_by_product: reason.is_by_product(),
+            is_work: reason.is_work(),
         }));
     }
     if number > page.end {

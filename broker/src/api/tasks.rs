@@ -91,6 +91,8 @@ pub fn get(call: &Call, request: v1::GetTaskRequest) -> Result<v1::GetTaskRespon
     if request.details {
         call.load_relatives(&task)?;
         call.with_work(&task.name, |work| work.load_all())?;
+        let shown = response.task.iter_mut().flat_map(|task| &mut task.mounts);
+        shown.zip(&task.grant().claims.manifest.mounts).for_each(|(shown, mount)| messages::add_hiding(shown, mount));
         response.usage = Some(messages::usage(&task));
         response.receipts = call.gate.database.receipts(&task.id)?.into_iter().map(messages::receipt).collect();
     }

@@ -1,6 +1,7 @@
 //! Changing the access of a task that has been granted, also while it runs.
 
 use std::collections::HashSet;
+use std::net::{Ipv4Addr, TcpListener};
 use std::os::unix::ffi::OsStrExt;
 use std::sync::Arc;
 use std::time::Duration;
@@ -95,17 +96,24 @@ impl Broker {
         self.change_terms(task, |terms| terms.freeze = None)
     }
 
-    /// Grants or withdraws hosts, ports and credentials. Delegates follow, since they ask their parent's rules.
+    /// Grants or withdraws hosts, ports and credentials.
     pub fn amend_network(&self, name: &TaskName, change: Network, is_withdrawal: bool) -> Result<()> {
         let task = self.task(name)?;
         let _family = task.family.lock();
-        self.with_work(name, |work| {
+        let amended = self.with_work(name, |work| {
             let (mut grant, detail) = (work.rebound(), serde_json::json!(change).to_string());
             let manifest = &mut grant.claims.manifest;
             if is_withdrawal {
                 manifest.network.withdraw(&change).map_err(Error::Precondition)?;
                 self.record_ending(&task, Entry::new(Kind::Revocation, "withdraw network").with_detail(detail));
             } else {
+                for port in change.publish.difference(&manifest.network.publish).filter(|_| task.is_mounted()) {
+                    TcpListener::bind((Ipv4Addr::LOCALHOST, port.get())).map_err(|error| {
+                        Error::Precondition(format!(
+                            "cannot listen on localhost:{port} of the host: {error}\nPublish another port."
+                        ))
+                    })?;
+                }
                 manifest.network.add(change).map_err(Error::Invalid)?;
                 if *manifest == work.grant.claims.manifest {
                     return Ok(());
@@ -114,20 +122,23 @@ impl Broker {
                 work.record(Entry::new(Kind::Grant, "allow network").with_detail(detail))?;
             }
             self.change_rules(grant, work, is_withdrawal)
-        })?;
-        self.delegates(&task).map(|delegates| delegates.iter().for_each(|delegate| delegate.wake_sessions()))
+        });
+        amended.and(self.have_delegates_follow(&task))
+    }
+
+    fn have_delegates_follow(&self, task: &Task) -> Result<()> {
+        let follow = |delegate: &Arc<Task>| {
+            delegate.work().and_then(|mut work| self.change_rules(work.rebound(), &mut work, true))
+        };
+        // One that fails must not keep the others from following.
+        self.delegates(task)?.iter().map(follow).fold(Ok(()), Result::and)
     }
 
     /// Grants or withdraws single paths. The task's token stays good.
     pub fn amend(&self, name: &TaskName, amendment: Amendment, paths: &Selection) -> Result<()> {
         let task = self.task(name)?;
         let _family = task.family.lock();
-        let amended = self.amend_one(name, amendment, paths);
-        let follow = |delegate: &Arc<Task>| {
-            delegate.work().and_then(|mut work| self.change_rules(work.rebound(), &mut work, true))
-        };
-        // One that fails must not keep the others from following.
-        self.delegates(&task)?.iter().map(follow).fold(amended, Result::and)
+        self.amend_one(name, amendment, paths).and(self.have_delegates_follow(&task))
     }
 
     fn amend_one(&self, name: &TaskName, amendment: Amendment, paths: &Selection) -> Result<()> {

@@ -260,12 +260,19 @@ impl Resolver<'_> {
         let patterns = |texts: &[String]| {
             texts.iter().cloned().map(Pattern::try_from).collect::<Result<_, _>>().map_err(Error::Invalid)
         };
+        let pin = |(path, pin): (&String, &String)| Ok((path.clone(), pin.clone().try_into()?));
         Ok(Some(Mount {
             name: format!("{HOME}{}", &blake3::hash(store.as_bytes()).to_hex()[..12]),
             store,
             at: at.to_string_lossy().into_owned(),
             read: patterns(&toolchain.programs)?,
             scratch: patterns(&toolchain.caches)?,
+            pin: toolchain
+                .pins
+                .iter()
+                .map(pin)
+                .collect::<Result<_, &str>>()
+                .map_err(|problem| Error::Invalid(problem.into()))?,
             ..Mount::default()
         }))
     }

@@ -146,16 +146,8 @@ impl Broker {
         let offer = Offer { grant: id.into(), issued_ms, expires_ms, issuer: None, parent: Some(parent.clone()) };
         let resolver = Resolver { request: &GrantRequest::default(), state: &self.state, stores: &self.stores };
         let author = |earlier: Option<&Grant>| {
-            // What was withdrawn from the sub-agent is not its parent's to give back.
             let mut manifest = manifest.clone();
-            for mount in &mut manifest.mounts {
-                mount.withdrawn.extend(
-                    earlier
-                        .into_iter()
-                        .flat_map(|earlier| earlier.claims.manifest.rules_for(mount).withdrawn)
-                        .collect::<Vec<_>>(),
-                );
-            }
+            earlier.iter().for_each(|earlier| manifest.keep_withdrawn(&earlier.claims.manifest));
             Ok(Authored { manifest, is_default: false, file: file.clone(), sibling: None })
         };
         Ok(self.issue(&name, Some(&offer), &resolver, &author)?.task)

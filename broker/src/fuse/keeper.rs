@@ -13,7 +13,6 @@ use fuser::{INodeNo, Notifier, SessionACL};
 use leasefs_proto::relay::{CATCH_UP, PATIENCE};
 use leasefs_proto::v1::attach_event::Event;
 use leasefs_proto::v1::{Resumed, Unmounted};
-use leasefs_schema::Name;
 use parking_lot::Mutex;
 use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::time::{Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags};
@@ -24,14 +23,11 @@ use super::dispatch::{Asking, Dispatcher};
 use super::shadow::Crew;
 use crate::lease::Outlook;
 use crate::overlay::Ino;
-use crate::store::folder::watch::HostEvents;
 use crate::workspace::{Stale, Workspace};
 
 const HANDSHAKE_SECONDS: i64 = 10;
 const CLOCK_CHECK_INTERVAL: Duration = Duration::from_secs(60);
 const POLL_INTERVAL: Duration = Duration::from_millis(300);
-/// When to look again at a name that the host made and that turned out hidden.
-const SECOND_LOOKS: [Duration; 2] = [Duration::from_millis(25), Duration::from_millis(600)];
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Standing {
@@ -48,7 +44,6 @@ struct Keeper<'a> {
     notifier: Notifier,
     relay: Option<(OwnedFd, Receiver<()>)>,
     next_poll: Option<Instant>,
-    second_looks: Vec<(Instant, Vec<(Ino, Name)>)>,
 }
 
 /// The other end of a mount.
@@ -106,15 +101,7 @@ pub fn serve(
         Err(error) => ended.end(&format!("the mount failed: {error}\nWhat the task wrote is kept.")),
     })?;
 
-    let mut keeper = Keeper {
-        standing: Standing::Active,
-        session,
-        workspace,
-        notifier,
-        relay,
-        next_poll: None,
-        second_looks: Vec::new(),
-    };
+    let mut keeper = Keeper { standing: Standing::Active, session, workspace, notifier, relay, next_poll: None };
     let outcome = keeper.run();
     session.begin_ending();
     keeper.empty_caches();
@@ -131,8 +118,8 @@ impl Keeper<'_> {
                 TimerfdTimerFlags::empty(),
                 &Itimerspec { it_interval: Timespec::default(), it_value },
             )?;
-            let wake_at = self.second_looks.iter().map(|(when, _)| *when).chain(self.next_poll).min();
-            let timeout = wake_at.and_then(|when| when.saturating_duration_since(Instant::now()).try_into().ok());
+            let timeout =
+                self.next_poll.and_then(|when| when.saturating_duration_since(Instant::now()).try_into().ok());
             let mut waits = [
                 PollFd::new(&self.session.socket, PollFlags::IN),
                 PollFd::new(&alarm, PollFlags::IN),
@@ -189,14 +176,7 @@ impl Keeper<'_> {
     fn follow_host(&mut self) {
         let now = Instant::now();
         let events = self.session.inbox.take();
-        let hidden = self.update(|workspace| workspace.absorb(events));
-        if !hidden.is_empty() {
-            self.second_looks.extend(SECOND_LOOKS.map(|delay| (now + delay, hidden.clone())));
-        }
-        let due = self.second_looks.extract_if(.., |(when, _)| *when <= now).flat_map(|(_, names)| names);
-        let again = HostEvents { names: due.collect(), overflowed: false };
-        self.update(|workspace| workspace.absorb(again));
-
+        self.update(|workspace| workspace.absorb(events));
         if self.next_poll.take_if(|when| *when <= now).is_some() {
             for folder in self.update(|workspace| workspace.unwatched()) {
                 if !self.session.is_ending() {

@@ -133,6 +133,16 @@ pub enum LeftOutBecause {
     EmptyFolder,
 }
 
+impl LeftOutBecause {
+    pub fn is_by_product(self) -> bool {
+        matches!(self, Self::Scratch | Self::Ignored)
+    }
+
+    pub fn is_work(self) -> bool {
+        matches!(self, Self::Hidden | Self::Git)
+    }
+}
+
 #[derive(Debug, Clone, Copy, Default)]
 pub struct Counts {
     pub written: u64,
@@ -243,9 +253,7 @@ impl ChangeSet {
     /// Whether the task holds more than scratch and ignored files.
     pub fn has_work(&self) -> bool {
         let mut left_out = self.mounts.iter().flat_map(|mount| mount.left_out.keys());
-        !self.is_empty()
-            || !self.unlanded.is_empty()
-            || left_out.any(|(_, reason)| matches!(reason, LeftOutBecause::Hidden | LeftOutBecause::Git))
+        !self.is_empty() || !self.unlanded.is_empty() || left_out.any(|(_, reason)| reason.is_work())
     }
 
     /// Each hard link becomes a file of its own, so the bytes can exceed what the overlay holds.

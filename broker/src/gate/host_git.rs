@@ -16,10 +16,14 @@ use crate::workspace::Workspace;
 /// person should know about the task's git folders.
 pub fn hold_reversals(workspace: &Workspace, found: &mut MountChanges) -> io::Result<Vec<String>> {
     let mut notes = Vec::new();
-    for origin in workspace.source.git.origins()? {
+    for origin in workspace.source.git.settings.origins()? {
         let place = if origin.work_tree.is_root() { String::new() } else { format!(" in {}", origin.work_tree) };
         notes.extend(
-            origin.withheld.iter().map(|reason| format!("git{place} has no history inside the task: {reason}")),
+            origin
+                .withheld
+                .iter()
+                .chain(&origin.barred)
+                .map(|reason| format!("git{place} has no history inside the task: {reason}")),
         );
         let host = Repository::at(&found.store.host_path(&origin.work_tree));
         let Some((host, start)) = host.zip(origin.refs.head_id()) else { continue };

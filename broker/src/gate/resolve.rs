@@ -119,8 +119,8 @@ fn drop_changes(workspace: &mut Workspace, changes: &[&Change]) -> FsResult<()> 
     }
     workspace.revert(&Vec::from_iter(paths))?;
     // A folder that only these changes kept gives way to what the host has there.
-    let mut blocked = changes.iter().filter(|change| change.conflict == Some(Conflict::Blocked));
-    blocked.try_for_each(|change| workspace.resolve(&change.path).map(drop))
+    let blocked = changes.iter().filter(|change| change.conflict == Some(Conflict::Blocked));
+    blocked.flat_map(|change| change.path.ancestors()).try_for_each(|folder| workspace.resolve(&folder).map(drop))
 }
 
 fn base_on_host(mount: &MountChanges, change: &Change) -> Option<Base> {

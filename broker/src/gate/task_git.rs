@@ -32,7 +32,7 @@ pub struct TaskGit {
 
 impl TaskGit {
     pub fn all(workspace: &Workspace) -> FsResult<Vec<Self>> {
-        workspace.source.git.origins()?.into_iter().map(|origin| Self::read(workspace, origin)).collect()
+        workspace.source.git.settings.origins()?.into_iter().map(|origin| Self::read(workspace, origin)).collect()
     }
 
     fn read(workspace: &Workspace, origin: Origin) -> FsResult<Self> {

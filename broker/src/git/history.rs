@@ -16,6 +16,7 @@ use leasefs_schema::RelPath;
 use serde::{Deserialize, Serialize};
 
 use super::Repository;
+use super::repository::{alternate, range};
 use crate::disk::{self, if_present};
 use crate::store::git::file_of;
 
@@ -53,16 +54,47 @@ enum Pack {
     },
 }
 
+#[derive(Default)]
 struct Walk {
     objects: Vec<Id>,
-    guarded: BTreeSet<RelPath>,
+    guarded: BTreeSet<(RelPath, Option<Id>)>,
     forbidden: Option<RelPath>,
 }
 
-/// One repository's history under one set of rules.
+impl Walk {
+    fn visit(&mut self, id: Option<Id>, path: &[u8], judge: Judge) -> io::Result<()> {
+        self.objects.extend(id);
+        if let Ok(path) = RelPath::new(path)
+            && !path.is_root()
+        {
+            match judge(&path)? {
+                Sensitivity::Free => {}
+                Sensitivity::Guarded => drop(self.guarded.insert((path, id))),
+                Sensitivity::Forbidden => drop(self.forbidden.get_or_insert(path)),
+            }
+        }
+        Ok(())
+    }
+
+    fn of_index(index: &gix_index::File, judge: Judge) -> io::Result<Self> {
+        let mut walk = Self::default();
+        for entry in index.entries().iter().filter(|entry| !entry.mode.is_submodule()) {
+            walk.visit(entry.id.as_bytes().first_chunk().copied(), entry.path(index), judge)?;
+        }
+        let mut trees: Vec<_> = index.tree().into_iter().collect();
+        while let Some(tree) = trees.pop() {
+            walk.objects.extend(tree.num_entries.and(tree.id.as_bytes().first_chunk().copied()));
+            trees.extend(&tree.children);
+        }
+        Ok(walk)
+    }
+}
+
+/// One repository's history, under one set of rules, for the tasks whose indexes hold the same secrets.
 pub struct History<'a> {
-    pub repository: &'a Repository,
-    pub cache: &'a Path,
+    repository: &'a Repository,
+    cache: PathBuf,
+    index: Walk,
 }
 
 impl Lendable {
@@ -89,19 +121,30 @@ impl Lendable {
         self.objects.extend(walk.objects);
         self.objects.sort();
         self.objects.dedup();
-        self.guarded.extend(walk.guarded);
+        self.guarded.extend(walk.guarded.into_iter().map(|(path, _)| path));
         self.walked.extend(tips.iter().cloned());
     }
 }
 
-impl History<'_> {
+impl<'a> History<'a> {
+    /// `key` stands for the repository and the rules.
+    pub fn of(repository: &'a Repository, index: &Path, caches: &Path, key: &str, judge: Judge) -> io::Result<Self> {
+        let index = Walk::of_index(&repository.read_index(index)?, judge)?;
+        let name = blake3::hash(format!("{key} {:?}", index.guarded).as_bytes()).to_hex();
+        Ok(Self { repository, cache: caches.join(&name[..32]), index })
+    }
+
     /// The object folder that holds the repacked objects.
     pub fn repacked_folder(&self) -> PathBuf {
         self.cache.join("objects")
     }
 
-    /// What may be lent to a task that starts from `tips` and `index`, or the path that forbids it.
-    pub fn vet(&self, tips: &[String], index: &Path, judge: Judge) -> io::Result<Result<Lendable, RelPath>> {
+    /// What may be lent to a task that starts from `tips`, or the path that forbids it.
+    pub fn vet(&mut self, tips: &[String], judge: Judge) -> io::Result<Result<Lendable, RelPath>> {
+        let index = std::mem::take(&mut self.index);
+        if let Some(path) = index.forbidden {
+            return Ok(Err(path));
+        }
         disk::create_private_folder(&self.repacked_folder().join("pack"))?;
         let lock = disk::private_file().open(self.cache.join("lock"))?;
         lock.lock()?;
@@ -109,26 +152,23 @@ impl History<'_> {
         let saved_path = self.cache.join("lendable");
         let saved = if_present(fs::read(&saved_path))?.unwrap_or_default();
         let mut lendable: Lendable = postcard::from_bytes(&saved).unwrap_or_default();
-        for path in &lendable.guarded.clone() {
-            if judge(path)? == Sensitivity::Forbidden {
-                // Start again, since the history may have been rewritten to drop it.
-                lendable = Lendable::default();
-                fs::remove_file(&saved_path)?;
-                break;
-            }
+        if self.holds_too_much(&lendable, tips, judge)? {
+            lendable = Lendable::default();
+            fs::remove_file(&saved_path)?;
         }
         let known = lendable.objects.len();
 
-        let needed = self.walk(&lendable, tips, Some(index), judge)?;
+        let needed = self.walk(tips, &lendable.walked, judge)?;
         if let Some(path) = needed.forbidden {
             return Ok(Err(path));
         }
+        lendable.absorb(index, &[]);
         lendable.absorb(needed, tips);
         if self.review_packs(&mut lendable, known, false)? {
             // Stashes and reflogs are lent if they are harmless, which saves copying their packs.
             let other_tips = self.repository.git().output(&["rev-list", "--no-walk", "--all", "--reflog"])?;
             let other_tips: Vec<String> = String::from_utf8_lossy(&other_tips).lines().map(str::to_owned).collect();
-            let others = self.walk(&lendable, &other_tips, None, judge)?;
+            let others = self.walk(&other_tips, &lendable.walked, judge)?;
             if others.forbidden.is_none() && others.guarded.is_empty() {
                 lendable.absorb(others, &other_tips);
             }
@@ -144,40 +184,26 @@ impl History<'_> {
         Ok(Ok(lendable))
     }
 
-    fn walk(&self, known: &Lendable, tips: &[String], index: Option<&Path>, judge: Judge) -> io::Result<Walk> {
-        let mut walk = Walk { objects: Vec::new(), guarded: BTreeSet::new(), forbidden: None };
-        let mut visit = |id: Option<Id>, path: &[u8]| -> io::Result<()> {
-            walk.objects.extend(id.filter(|id| !known.has(id)));
-            if let Ok(path) = RelPath::new(path)
-                && !path.is_root()
-            {
-                match judge(&path)? {
-                    Sensitivity::Free => {}
-                    Sensitivity::Guarded => drop(walk.guarded.insert(path)),
-                    Sensitivity::Forbidden => drop(walk.forbidden.get_or_insert(path)),
-                }
-            }
-            Ok(())
-        };
-        let mut roots: Vec<String> = tips.iter().filter(|tip| !known.walked.contains(*tip)).cloned().collect();
-        if let Some(index) = index {
-            let index = gix_index::File::at_or_default(index, self.repository.hash_kind(), true, Default::default());
-            let index = index.map_err(|error| io::Error::other(error.to_string()))?;
-            for entry in index.entries().iter().filter(|entry| !entry.mode.is_submodule()) {
-                visit(entry.id.as_bytes().first_chunk().copied(), entry.path(&index))?;
-            }
-            let mut trees: Vec<_> = index.tree().into_iter().collect();
-            while let Some(tree) = trees.pop() {
-                visit(tree.num_entries.and(tree.id.as_bytes().first_chunk().copied()), b"")?;
-                trees.extend(&tree.children);
+    /// Whether earlier tasks were lent what is hidden by now, or a secret that `tips` do not lead to.
+    fn holds_too_much(&self, lendable: &Lendable, tips: &[String], judge: Judge) -> io::Result<bool> {
+        for path in &lendable.guarded {
+            if judge(path)? == Sensitivity::Forbidden {
+                return Ok(true);
             }
         }
-        if !roots.is_empty() {
-            roots.extend(known.walked.iter().map(|tip| format!("^{tip}")));
+        let earlier: Vec<_> = lendable.walked.iter().filter(|_| !lendable.guarded.is_empty()).cloned().collect();
+        Ok(!self.walk(&earlier, &tips.iter().cloned().collect(), judge)?.guarded.is_empty())
+    }
+
+    /// Git names each object once, so one that has had several paths is judged by one of them.
+    fn walk(&self, tips: &[String], known: &BTreeSet<String>, judge: Judge) -> io::Result<Walk> {
+        let mut walk = Walk::default();
+        if tips.iter().any(|tip| !known.contains(tip)) {
             let args = ["rev-list", "--objects", "--missing=allow-any", "--ignore-missing", "--stdin"];
-            self.repository.git().for_each_line(&args, file_of(roots.join("\n").as_bytes())?, |line| {
+            let roots = range(tips.iter().filter(|tip| !known.contains(*tip)), known);
+            self.repository.git().for_each_line(&args, file_of(&roots)?, |line| {
                 let (id, path) = line.split_at(memchr::memchr(b' ', line).unwrap_or(line.len()));
-                visit(parse_id(id), path.get(1..).unwrap_or_default())
+                walk.visit(parse_id(id), path.get(1..).unwrap_or_default(), judge)
             })?;
         }
         Ok(walk)
@@ -230,10 +256,8 @@ impl History<'_> {
     fn repack(&self, ids: &[u8]) -> io::Result<String> {
         // Git writes its temporary files to its first object folder, which must not be the host's.
         let git = self.repository.git().with_env("GIT_OBJECT_DIRECTORY", self.repacked_folder());
-        let git = git.with_env(
-            "GIT_ALTERNATE_OBJECT_DIRECTORIES",
-            super::import::alternate(&self.repository.common_dir.join("objects")),
-        );
+        let git =
+            git.with_env("GIT_ALTERNATE_OBJECT_DIRECTORIES", alternate(&self.repository.common_dir.join("objects")));
         let prefix = self.repacked_folder().join("pack/pack");
         let args =
             ["-c", "pack.packSizeLimit=0", "pack-objects", "--quiet", "--delta-base-offset", &prefix.to_string_lossy()];

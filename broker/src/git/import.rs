@@ -1,19 +1,19 @@
 //! Brings a task's commits to the host without trusting anything that the task wrote.
 //!
-//! Only object files leave the task's git folder. They go to a scratch repository that has the
+//! Only object files leave the task's git folder. They go to a repository that has the
 //! broker's config, and from there through `git index-pack --strict` into a second one, which
 //! computes every id anew and checks every object. The gate looks at the second only.
 
 use std::collections::{BTreeSet, HashMap};
-use std::ffi::OsString;
 use std::fs::{self, File};
 use std::io::{self, Seek};
-use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use leasefs_schema::RelPath;
-use leasefs_schema::text::{escape_text, quote_path_ascii};
+use leasefs_schema::text::escape_text;
 
+use super::repository::{alternate, range};
 use super::{Repository, Touched, config};
 use crate::disk::{self, if_present};
 use crate::store::SYMLINK_MODE;
@@ -21,32 +21,26 @@ use crate::store::git::{Git, file_of, is_object_id};
 
 const MAX_LISTED_COMMITS: usize = 1000;
 
-/// An object folder's path, in the form that git's lists of alternates take.
-pub(super) fn alternate(folder: &Path) -> OsString {
-    let quoted = quote_path_ascii(folder.as_os_str().as_bytes());
-    OsString::from_vec(if quoted.starts_with('"') { quoted } else { format!("\"{quoted}\"") }.into_bytes())
-}
-
 /// A bare repository that borrows the host's objects. It is deleted when it is dropped.
-struct Scratch {
+struct Sieve {
     folder: PathBuf,
     git: Git,
 }
 
-impl Scratch {
+impl Sieve {
     fn new(host: &Repository, parent: &Path) -> io::Result<Self> {
         let folder = parent.join(disk::random_hex());
         let git = Git::new(&folder).with_env("GIT_CONFIG_GLOBAL", "/dev/null").with_env("GIT_CONFIG_NOSYSTEM", "1");
-        let scratch = Self { folder, git };
+        let sieve = Self { folder, git };
         for name in ["objects/info", "objects/pack", "refs"] {
-            disk::create_private_folder(&scratch.folder.join(name))?;
+            disk::create_private_folder(&sieve.folder.join(name))?;
         }
-        let write = |name, bytes: &[u8]| fs::write(scratch.folder.join(name), bytes);
+        let write = |name, bytes: &[u8]| fs::write(sieve.folder.join(name), bytes);
         write("HEAD", b"ref: refs/heads/none\n")?;
         write("config", (config::format_section(host.hash_kind()).to_owned() + "[core]\n\tbare = true\n").as_bytes())?;
         write("objects/info/alternates", alternate(&host.common_dir.join("objects")).as_bytes())?;
         if_present(fs::read(host.common_dir.join("shallow")))?.map_or(Ok(()), |bytes| write("shallow", &bytes))?;
-        Ok(scratch)
+        Ok(sieve)
     }
 
     fn temporary_file(&self) -> io::Result<File> {
@@ -59,7 +53,7 @@ impl Scratch {
     }
 }
 
-impl Drop for Scratch {
+impl Drop for Sieve {
     fn drop(&mut self) {
         // What is left is removed with the task.
         fs::remove_dir_all(&self.folder).ok();
@@ -70,33 +64,27 @@ fn discard(output: &mut dyn io::Read) -> io::Result<()> {
     io::copy(output, &mut io::sink()).map(drop)
 }
 
-/// Revision arguments for standard input: everything from `tips` that is not in `known`.
-fn range(tips: &[String], known: &[String]) -> Vec<u8> {
-    let excluded = known.iter().map(|id| format!("^{id}\n"));
-    tips.iter().map(|id| format!("{id}\n")).chain(excluded).collect::<String>().into_bytes()
-}
-
 /// A task's objects, as it wrote them.
 pub struct Unverified {
     host: Repository,
-    scratch: Scratch,
+    sieve: Sieve,
 }
 
 impl Unverified {
     pub fn new(host: &Repository, parent: &Path) -> io::Result<Self> {
-        Ok(Self { host: host.clone(), scratch: Scratch::new(host, parent)? })
+        Ok(Self { host: host.clone(), sieve: Sieve::new(host, parent)? })
     }
 
     /// Takes the file at this path of the task's `objects` folder, if it is an object or a pack.
     pub fn add(&self, path: &RelPath, write: impl FnOnce(&File) -> io::Result<()>) -> io::Result<()> {
         match str::from_utf8(path.as_bytes()).ok().and_then(|path| path.split_once('/')) {
             Some(("pack", name)) if name.ends_with(".pack") && !name.starts_with('.') => {
-                let pack = self.scratch.temporary_file()?;
+                let pack = self.sieve.temporary_file()?;
                 write(&pack)?;
-                self.scratch.take_pack(pack, &[])
+                self.sieve.take_pack(pack, &[])
             }
             Some((head, tail)) if head.len() == 2 && is_object_id(&[head, tail].concat()) => {
-                let folder = self.scratch.folder.join("objects").join(head);
+                let folder = self.sieve.folder.join("objects").join(head);
                 disk::create_private_folder(&folder)?;
                 write(&disk::private_file().open(folder.join(tail))?)
             }
@@ -110,30 +98,30 @@ impl Unverified {
         let mut args =
             vec!["rev-list", "--ignore-missing", "--no-commit-header", "--format=%h %<(72,trunc)%s", &limit, "--stdin"];
         args.extend((!walk).then_some("--no-walk"));
-        let output = self.scratch.git.output_from(&args, &range(tips, known))?;
+        let output = self.sieve.git.output_from(&args, &range(tips, known))?;
         Ok(escape_text(&output).lines().map(|line| line.trim_end().to_owned()).collect())
     }
 
     /// Checks the commits from `tip` back to those in `known`, which the host has.
     pub fn verify(self, tip: &str, known: &[String]) -> io::Result<Verified> {
         let revisions = range(&[tip.to_owned()], known);
-        let scratch = Scratch::new(&self.host, self.scratch.folder.parent().unwrap_or(Path::new("/")))?;
-        let mut pack = scratch.temporary_file()?;
+        let sieve = Sieve::new(&self.host, self.sieve.folder.parent().unwrap_or(Path::new("/")))?;
+        let mut pack = sieve.temporary_file()?;
         let args = ["pack-objects", "--revs", "--stdout", "--quiet"];
-        self.scratch.git.run(&args, file_of(&revisions)?, |output| io::copy(output, &mut pack).map(drop))?;
-        scratch.take_pack(pack.try_clone()?, &["--strict"])?;
-        scratch.git.output_from(&["rev-list", "--objects", "--quiet", "--stdin"], &revisions)?;
-        if scratch.git.answer(&["cat-file", "-t", tip])?.as_deref() != Some("commit") {
+        self.sieve.git.run(&args, file_of(&revisions)?, |output| io::copy(output, &mut pack).map(drop))?;
+        sieve.take_pack(pack.try_clone()?, &["--strict"])?;
+        sieve.git.output_from(&["rev-list", "--objects", "--quiet", "--stdin"], &revisions)?;
+        if sieve.git.answer(&["cat-file", "-t", tip])?.as_deref() != Some("commit") {
             return Err(io::Error::other("the task's HEAD is not a commit"));
         }
-        Ok(Verified { host: self.host, scratch, pack, tip: tip.to_owned(), revisions })
+        Ok(Verified { host: self.host, sieve, pack, tip: tip.to_owned(), revisions })
     }
 }
 
 /// Commits whose objects are all present, well formed and rightly named.
 pub struct Verified {
     host: Repository,
-    scratch: Scratch,
+    sieve: Sieve,
     pack: File,
     tip: String,
     revisions: Vec<u8>,
@@ -151,16 +139,15 @@ impl Verified {
     /// What any of the commits changes, against each of its parents; oldest first.
     pub fn touched(&self) -> io::Result<Vec<Touched>> {
         let commits =
-            self.scratch.git.output_from(&["rev-list", "--reverse", "--topo-order", "--stdin"], &self.revisions)?;
+            self.sieve.git.output_from(&["rev-list", "--reverse", "--topo-order", "--stdin"], &self.revisions)?;
         let args = [Touched::DIFF_TREE, &["--stdin", "-m", "--root", "--no-commit-id"]].concat();
-        Touched::parse(&self.scratch.git.output_from(&args, &commits)?)
+        Touched::parse(&self.sieve.git.output_from(&args, &commits)?)
     }
 
     /// Each path of each commit is in the last one, or among those that they have `touched`.
     pub fn trees(&self, touched: &[Touched]) -> io::Result<Trees<'_>> {
         let empty = gix_hash::ObjectId::empty_tree(self.host.hash_kind()).to_string();
-        let last =
-            Touched::parse(&self.scratch.git.output(&[Touched::DIFF_TREE, &[&empty, &self.tip, "--"]].concat())?)?;
+        let last = Touched::parse(&self.sieve.git.output(&[Touched::DIFF_TREE, &[&empty, &self.tip, "--"]].concat())?)?;
         let mut links: HashMap<_, BTreeSet<_>> = HashMap::new();
         for Touched { path, old_mode, new_mode, old_id, new_id } in last.iter().chain(touched) {
             let ids = [(old_mode, old_id), (new_mode, new_id)].into_iter().filter(|(mode, _)| **mode == SYMLINK_MODE);
@@ -173,15 +160,15 @@ impl Verified {
     /// Each commit's message and patch.
     pub fn write_patch(&self, out: &mut dyn io::Write) -> io::Result<()> {
         let args = ["log", "--stdin", "--patch", "-m", "--text", "--no-renames"];
-        self.scratch.git.run(&args, file_of(&self.revisions)?, |patch| io::copy(patch, out).map(drop))
+        self.sieve.git.run(&args, file_of(&self.revisions)?, |patch| io::copy(patch, out).map(drop))
     }
 
     pub fn blob(&self, id: &str) -> io::Result<Vec<u8>> {
-        self.scratch.git.output(&["cat-file", "blob", id])
+        self.sieve.git.output(&["cat-file", "blob", id])
     }
 
     pub fn descends_from(&self, commit: &str) -> io::Result<bool> {
-        Ok(self.scratch.git.answer(&["merge-base", "--is-ancestor", commit, &self.tip])?.is_some())
+        Ok(self.sieve.git.answer(&["merge-base", "--is-ancestor", commit, &self.tip])?.is_some())
     }
 
     /// Gives the host the objects, and moves `branch` to the tip if it is still at `from`.

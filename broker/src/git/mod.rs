@@ -8,10 +8,16 @@ mod config;
 mod history;
 pub mod import;
 mod private;
+mod refs;
 mod repository;
+mod seed;
 mod touched;
+mod tracked;
 
 pub use history::Sensitivity;
-pub use private::{GitFolders, GitSettings, Origin, Refs, Route};
-pub use repository::{Repositories, Repository, work_tree_of};
+pub use private::{GitFolders, Route};
+pub use refs::Refs;
+pub use repository::{Repository, work_tree_of};
+pub use seed::{GitSettings, Origin};
 pub use touched::Touched;
+pub use tracked::{GIT_FOLDER, Repositories};

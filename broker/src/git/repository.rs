@@ -1,14 +1,14 @@
-//! Finds the host's repositories and reads their indexes, without running git.
+//! A repository on the host. An unpacked archive may have brought it, so it leads to no other file.
 
-use std::ffi::OsStr;
+use std::collections::BTreeSet;
+use std::ffi::{OsStr, OsString};
 use std::fs;
 use std::io;
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use leasefs_schema::RelPath;
-use rustc_hash::FxHashMap;
+use leasefs_schema::text::quote_path_ascii;
 
 use super::Touched;
 use crate::disk::if_present;
@@ -66,6 +66,15 @@ impl Repository {
     /// archive could otherwise point its `.git` at any other repository of the user's.
     pub fn belongs_to_work_tree(&self) -> io::Result<bool> {
         let dot_git = self.work_tree.join(".git");
+        let borrows = |folder: &PathBuf| {
+            folder.join("objects").is_symlink()
+                || ["HEAD", "index", "packed-refs", "refs", "reftable", "logs"]
+                    .iter()
+                    .any(|name| holds_symlink(&folder.join(name)))
+        };
+        if BTreeSet::from([&self.git_dir, &self.common_dir]).into_iter().any(borrows) {
+            return Ok(false);
+        }
         if self.git_dir != self.common_dir {
             let back = follow_pointer(&self.git_dir, &self.git_dir.join("gitdir"), "");
             return Ok(self.git_dir.starts_with(&self.common_dir) && back == Some(dot_git));
@@ -88,10 +97,9 @@ impl Repository {
         self.git_dir.join("index")
     }
 
-    pub fn read_index(&self) -> io::Result<gix_index::File> {
-        gix_index::File::at_or_default(self.index_path(), self.hash_kind(), true, Default::default()).map_err(|error| {
-            io::Error::other(format!("git's index {} is unreadable: {error}", self.index_path().display()))
-        })
+    pub fn read_index(&self, path: &Path) -> io::Result<gix_index::File> {
+        gix_index::File::at_or_default(path, self.hash_kind(), true, Default::default())
+            .map_err(|error| io::Error::other(format!("git's index {} is unreadable: {error}", path.display())))
     }
 
     /// Its own object folder, then those that it borrows from.
@@ -133,12 +141,46 @@ impl Repository {
 
     /// The ignore rules that are in no `.gitignore`, the weaker first.
     pub fn excludes(&self) -> Vec<u8> {
-        let configured = self.git().answer(&["config", "--type=path", "--get", "core.excludesFile"]).ok().flatten();
-        let global =
-            configured.map(|path| self.work_tree.join(path)).or_else(ignore::gitignore::gitconfig_excludes_path);
-        let files = global.into_iter().chain([self.common_dir.join("info/exclude")]);
-        files.filter_map(|file| fs::read(file).ok()).collect::<Vec<_>>().join(&b'\n')
+        self.excludes_of(|_| true, |file| fs::read(file).ok())
     }
+
+    /// Those that a task may see: the repository itself could name any file of the user's.
+    pub fn shareable_excludes(&self) -> Vec<u8> {
+        self.excludes_of(|scope| matches!(scope, "system" | "global"), |file| read_unlinked(file).ok()?)
+    }
+
+    fn excludes_of(&self, counts: fn(&str) -> bool, read_own: fn(&Path) -> Option<Vec<u8>>) -> Vec<u8> {
+        let settings = self.git().answer(&["config", "--show-scope", "--type=path", "--get-all", "core.excludesFile"]);
+        let settings = settings.ok().flatten().unwrap_or_default();
+        let configured = settings.lines().filter_map(|line| line.split_once('\t')).rfind(|(scope, _)| counts(scope));
+        let users =
+            configured.map(|(_, path)| self.work_tree.join(path)).or_else(ignore::gitignore::gitconfig_excludes_path);
+        let files = [users.and_then(|file| fs::read(file).ok()), read_own(&self.common_dir.join("info/exclude"))];
+        files.into_iter().flatten().collect::<Vec<_>>().join(&b'\n')
+    }
+}
+
+/// A file of a git folder, unless a symlink leads to it.
+pub fn read_unlinked(file: &Path) -> io::Result<Option<Vec<u8>>> {
+    if_present(file.canonicalize())?.filter(|real| real == file).map(fs::read).transpose()
+}
+
+fn holds_symlink(path: &Path) -> bool {
+    let holds =
+        |entry: fs::DirEntry| entry.file_type().is_ok_and(|kind| !kind.is_file()) && holds_symlink(&entry.path());
+    path.is_symlink() || fs::read_dir(path).into_iter().flatten().flatten().any(holds)
+}
+
+/// An object folder's path, in the form that git's lists of alternates take.
+pub fn alternate(folder: &Path) -> OsString {
+    let quoted = quote_path_ascii(folder.as_os_str().as_bytes());
+    if quoted.starts_with('"') { quoted } else { format!("\"{quoted}\"") }.into()
+}
+
+/// Revision arguments for standard input: everything from `tips` that is not in `known`.
+pub fn range<'a>(tips: impl IntoIterator<Item = &'a String>, known: impl IntoIterator<Item = &'a String>) -> Vec<u8> {
+    let excluded = known.into_iter().map(|id| format!("^{id}\n"));
+    tips.into_iter().map(|id| format!("{id}\n")).chain(excluded).collect::<String>().into_bytes()
 }
 
 /// The folder or file that a one-line file names, relative to `base`.
@@ -146,34 +188,4 @@ fn follow_pointer(base: &Path, file: &Path, prefix: &str) -> Option<PathBuf> {
     let metadata = fs::metadata(file).ok()?;
     let line = (metadata.is_file() && metadata.len() < 8192).then(|| fs::read(file))?.ok()?;
     base.join(OsStr::from_bytes(line.strip_prefix(prefix.as_bytes())?.trim_ascii())).canonicalize().ok()
-}
-
-/// Tells one state of an index file from the next.
-type Stamp = Option<(u64, u64, i64, i64)>;
-
-/// Answers what git tracks, from indexes that are read again only when they change.
-#[derive(Default)]
-pub struct Repositories {
-    indexes: FxHashMap<PathBuf, (Stamp, gix_index::File)>,
-}
-
-impl Repositories {
-    /// Whether the nearest repository tracks this host path, or anything under it.
-    pub fn tracks(&mut self, path: &Path) -> io::Result<bool> {
-        let Some(repository) = path.parent().and_then(Repository::enclosing) else { return Ok(false) };
-        let metadata = if_present(fs::metadata(repository.index_path()))?;
-        let stamp = metadata.map(|index| (index.ino(), index.len(), index.ctime(), index.ctime_nsec()));
-        if self.indexes.get(&repository.git_dir).is_none_or(|(known, _)| *known != stamp) {
-            self.indexes
-                .insert(repository.git_dir.clone(), (stamp, crate::priority::heavy(|| repository.read_index())?));
-        }
-        let (_, index) = &self.indexes[&repository.git_dir];
-        let inside = path.strip_prefix(&repository.work_tree).map_err(io::Error::other)?.as_os_str().as_bytes();
-        let first_from = |key: &[u8]| {
-            let position = index.entries().partition_point(|entry| &**entry.path(index) < key);
-            index.entries().get(position).map(|entry| &**entry.path(index))
-        };
-        let under = [inside, b"/"].concat();
-        Ok(first_from(inside) == Some(inside) || first_from(&under).is_some_and(|path| path.starts_with(&under)))
-    }
 }

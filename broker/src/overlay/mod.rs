@@ -5,7 +5,7 @@
 //! failure, everything up to the last sync is there, and the replay stops at the first record
 //! whose data is not.
 //!
-//! The overlay enforces the quota. It knows no rules and reads no store.
+//! The overlay keeps the meter, which the workspace asks. It knows no rules and reads no store.
 
 mod copies;
 mod data;

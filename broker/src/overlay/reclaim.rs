@@ -42,7 +42,8 @@ impl Overlay {
         }
         let outcome = heavy(|| self.reclaim());
         self.unreclaimable = match &outcome {
-            Ok(()) => 0,
+            Ok(true) => 0,
+            Ok(false) => self.unreclaimable + dead,
             Err(error) => {
                 tracing::warn!(%error, folder = ?self.folder, "dead space could not be reclaimed");
                 self.unreclaimable + dead
@@ -51,7 +52,8 @@ impl Overlay {
         self.journal_limit = journal_limit(&self.tree, self.slack).max(2 * self.journal.len());
     }
 
-    fn reclaim(&mut self) -> io::Result<()> {
+    /// Says whether anything could go.
+    fn reclaim(&mut self) -> io::Result<bool> {
         let mut live: BTreeMap<u32, u64> = BTreeMap::new();
         let mut distinct: FxHashMap<(u32, u32, u32), Option<Extent>> = FxHashMap::default();
         let key = |extent: &Extent| (extent.segment, extent.offset, extent.len);
@@ -62,13 +64,12 @@ impl Overlay {
         }
         let live_in = |number: &u32| live.get(number).copied().unwrap_or(0);
         let sparse = self.data.lengths().iter().filter(|&(number, &len)| live_in(number) * 4 <= u64::from(len) * 3);
-        let (empty, mut doomed): (BTreeSet<u32>, BTreeSet<u32>) =
-            sparse.map(|(&number, _)| number).partition(|number| live_in(number) == 0);
-        // On a filling disk, segments that need no copying go first, to make room.
-        if self.need_room(doomed.iter().map(live_in).sum()).is_err() {
-            doomed.clear();
-        }
-        doomed.extend(empty);
+        let mut sparse: Vec<u32> = sparse.map(|(&number, _)| number).collect();
+        // On a filling disk, those that need the least copying go first, to make room.
+        sparse.sort_by_key(live_in);
+        let mut room = self.room_on_disk().unwrap_or(0);
+        let fits = |number: &u32| room.checked_sub(live_in(number)).map(|left| room = left).is_some();
+        let doomed: BTreeSet<u32> = sparse.into_iter().take_while(fits).collect();
 
         self.data.close_head();
         let mut bytes = Vec::new();
@@ -85,8 +86,8 @@ impl Overlay {
         }
         self.data.sync_except(&doomed)?;
         self.journal.rewrite(self.tree.records())?;
-        doomed.into_iter().for_each(|number| self.data.retire(number));
-        Ok(())
+        doomed.iter().for_each(|&number| self.data.retire(number));
+        Ok(!doomed.is_empty())
     }
 
     /// Rewrites a file that tiny scattered writes have broken into so many extents that they would

@@ -15,7 +15,7 @@ pub const MAX_KEPT_BYTES: u64 = 1 << 20;
 /// How often to copy a file that the host changes during the copy.
 const COPY_TRIES: usize = 3;
 
-struct Copy {
+struct Fetched {
     entry: Entry,
     content: Content,
     /// Present if all of it was read.
@@ -115,8 +115,8 @@ impl Workspace {
                 } else {
                     limit
                 };
-                let Copy { entry, mut content, hash } = match wanted {
-                    0 => Copy { entry, content: Content::default(), hash: None },
+                let Fetched { entry, mut content, hash } = match wanted {
+                    0 => Fetched { entry, content: Content::default(), hash: None },
                     _ => heavy_if(size.min(wanted) > CHUNK_BYTES, || self.copy_from_store(ino, wanted))?,
                 };
                 let base = Base { hash, content: (keep && hash.is_some()).then(|| content.clone()), ..Base::of(entry) };
@@ -127,7 +127,7 @@ impl Workspace {
         }
     }
 
-    fn copy_from_store(&mut self, ino: Ino, limit: u64) -> FsResult<Copy> {
+    fn copy_from_store(&mut self, ino: Ino, limit: u64) -> FsResult<Fetched> {
         let mut bytes = Vec::new();
         for tries_left in (0..COPY_TRIES).rev() {
             let (file, entry) = self.open_followed(ino)?;
@@ -145,7 +145,7 @@ impl Workspace {
             let now = file.entry()?.version;
             // A log that keeps growing is taken as it was; the gate will see that it has changed.
             if now.is_same_file(&entry.version) || (tries_left == 0 && now.size > entry.version.size) {
-                return Ok(Copy {
+                return Ok(Fetched {
                     entry,
                     content,
                     hash: (size == entry.version.size).then(|| hasher.finalize().into()),

@@ -8,6 +8,7 @@ use rustc_hash::FxHashMap;
 
 use super::{Stale, Workspace};
 use crate::error::FsResult;
+use crate::git::GIT_FOLDER;
 use crate::overlay::{Ino, Record, Tie};
 use crate::source::Found;
 use crate::store::folder::watch::{HostEvents, Watch};
@@ -18,18 +19,21 @@ use crate::time::Time;
 const CHANGING_SECONDS: i64 = 2;
 
 impl Workspace {
-    /// Applies the host's changes. Returns the names that turned out hidden, which a change still
-    /// to come, such as that of git's index after a checkout, may make visible.
-    pub fn absorb(&mut self, events: HostEvents) -> Vec<(Ino, Name)> {
+    pub fn absorb(&mut self, mut events: HostEvents) {
         if events.overflowed {
             let folders: Vec<Ino> = self.watches.keys().copied().collect();
             folders.into_iter().for_each(|folder| self.poll(folder));
         }
-        let (mut hidden, mut changed_folders) = (Vec::new(), Vec::new());
+        let in_git_folders: Vec<_> = events.names.extract_if(|(folder, _)| *folder == GIT_FOLDER).collect();
+        if in_git_folders.iter().any(|(_, name)| name.as_bytes() == b"index") {
+            let entry =
+                |path: RelPath| Some((self.overlay.find(&path.parent()?)?.0, Name::new(path.file_name()).ok()?));
+            events.names.extend(self.source.secrets().into_iter().filter_map(entry));
+        }
+        let mut changed_folders = Vec::new();
         for (folder, name) in events.names {
             let stale_before = self.stale.len();
             match self.refresh(folder, &name) {
-                Ok(Some(Found::Hidden)) => hidden.push((folder, name)),
                 // Two writes within one tick of the host's clock leave the same version.
                 Ok(Some(Found::Visible(Entry { kind: Kind::File, .. }))) if self.stale.len() == stale_before => {
                     let served = self.folder(folder).ok().and_then(|node| node.entries.get(&name));
@@ -45,7 +49,6 @@ impl Workspace {
         for folder in changed_folders {
             self.refresh_folder_itself(folder).ok();
         }
-        hidden
     }
 
     /// The folders that have to be polled, for want of a watch.
@@ -190,7 +193,7 @@ impl Workspace {
         if known.is_none() && entry.is_none() {
             return Ok(());
         }
-        let is_free = known.map_or(Ok(true), |ino| self.withdraw(folder, name, ino))?;
+        let is_free = known.map_or(Ok(true), |ino| self.take_out(folder, name, ino))?;
         if let Some(entry) = entry.filter(|_| is_free)
             && self.folder(folder)?.listed
         {
@@ -244,7 +247,7 @@ impl Workspace {
         let entries: Vec<(Name, Ino)> =
             self.overlay.node(folder)?.entries.iter().map(|(name, ino)| (name.clone(), ino)).collect();
         for (name, child) in entries {
-            if !self.overlay.node(child)?.is_own() && self.withdraw(folder, &name, child)? {
+            if !self.overlay.node(child)?.is_own() && self.take_out(folder, &name, child)? {
                 self.mark_stale(Stale::Entry { folder, name });
             }
         }
@@ -253,7 +256,7 @@ impl Workspace {
     }
 
     /// Takes away what followed the store. A folder stays if the task has something in it.
-    fn withdraw(&mut self, folder: Ino, name: &Name, ino: Ino) -> FsResult<bool> {
+    fn take_out(&mut self, folder: Ino, name: &Name, ino: Ino) -> FsResult<bool> {
         self.withdraw_entries(ino)?;
         let node = self.overlay.node(ino)?;
         if !node.entries.is_empty() {

@@ -122,6 +122,7 @@ impl Workspace {
 
     /// Prepares a freshly opened workspace for a mount, whose host events go to `inbox`.
     pub fn attach(&mut self, inbox: Arc<Inbox>, owner: (u32, u32)) -> FsResult<()> {
+        self.source.report_to(Some(inbox.clone()));
         (self.inbox, self.has_served) = (Some(inbox), true);
         self.source.git.settings.owner = owner;
         self.fit_to_rules_and_store()?;
@@ -153,6 +154,7 @@ impl Workspace {
     /// Lets go of everything that only the mount needed.
     pub fn detach(&mut self) {
         self.inbox = None;
+        self.source.report_to(None);
         self.trail.report_count();
         self.watches.clear();
         self.descriptors.close_all();

@@ -5,7 +5,7 @@ use rustix::io::Errno;
 
 use super::{Stale, Workspace};
 use crate::error::FsResult;
-use crate::overlay::{Base, Body, CHUNK_BYTES, Content, Ino, Meta, ROOT, Record};
+use crate::overlay::{Base, Body, CHUNK_BYTES, Content, Ino, Meta, Node, ROOT, Record};
 use crate::time::Time;
 
 impl Workspace {
@@ -71,18 +71,25 @@ impl Workspace {
 
     /// The node that the task sees at `path` now.
     pub fn resolve(&mut self, path: &RelPath) -> FsResult<Option<Ino>> {
-        // The task's own is there whatever the store has, so no server is asked.
-        if let Some((ino, _)) =
-            self.overlay.find(path).filter(|(ino, node)| node.is_own() && !self.barred.contains(ino))
-        {
-            return Ok(Some(ino));
-        }
         let mut at = ROOT;
-        for name in path.components() {
+        let mut names = path.components().peekable();
+        while let Some(name) = names.next() {
             if !self.overlay.node(at)?.is_folder() {
                 return Ok(None);
             }
             let name = Name::new(name)?;
+            // A folder that leads to a change is there whatever the store has. Asking it at each
+            // level would make an undo of deep folders cubic, and need a server.
+            let known = self
+                .overlay
+                .node(at)?
+                .entries
+                .get(&name)
+                .filter(|_| names.peek().is_some() && !self.is_concealed(at, &name));
+            if let Some(folder) = known.filter(|&ino| self.overlay.node(ino).is_ok_and(Node::is_journaled)) {
+                at = folder;
+                continue;
+            }
             self.refresh(at, &name)?;
             let Some(child) = self.child(at, &name)? else { return Ok(None) };
             at = child;

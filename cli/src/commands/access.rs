@@ -7,12 +7,12 @@ use leasefs_broker::StateFolder;
 use leasefs_proto::v1::target::By;
 use leasefs_proto::v1::{self, AmendRequest, Amendment, FreezeRequest, RenewRequest, RevokeRequest, Task, ThawRequest};
 
-use super::review;
 use crate::args::{NetworkArgs, Rights, Target};
 use crate::client::Client;
 use crate::failure::{Failure, Result};
 use crate::output::style::{count, note, print};
 use crate::output::tasks::one_line;
+use crate::selection;
 
 fn by(target: Target) -> Option<v1::Target> {
     let by = target
@@ -56,8 +56,11 @@ pub fn amend(
     if paths.is_empty() && network.is_none() {
         return Ok(false);
     }
-    let request =
-        AmendRequest { selection: Some(review::paths_of(client, task, paths)?), amendment: amendment.into(), network };
+    let request = AmendRequest {
+        selection: Some(selection::paths_of(client, task, paths)?),
+        amendment: amendment.into(),
+        network,
+    };
     client.call(async |broker| broker.amend(request).await).map(|_| true)
 }
 

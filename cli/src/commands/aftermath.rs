@@ -5,7 +5,7 @@ use std::io::{self, IsTerminal};
 
 use leasefs_broker::StateFolder;
 use leasefs_proto::v1::get_task_request::By;
-use leasefs_proto::v1::{ChangeSet, CommitRequest, ReadAuditRequest, Task};
+use leasefs_proto::v1::{ChangeSet, CommitRequest, DiscardRequest, ReadAuditRequest, Task};
 
 use super::review::{self, Report};
 use super::tasks;
@@ -14,6 +14,7 @@ use crate::client::Client;
 use crate::failure::{RUN_FAILED, Result};
 use crate::output::style::{self, Stream, note};
 use crate::output::{audit, changes};
+use crate::selection;
 
 const MAX_REFUSALS: usize = 10;
 
@@ -67,30 +68,34 @@ pub fn conclude(state: &StateFolder, mut client: Client, args: &RunArgs, finishe
     if args.rm && others_remain {
         note(&format!("Task {task} is kept, since other commands are still running in it.\n"));
     }
+    let is_blank = |set: &ChangeSet| set.changes.is_empty() && set.left_out.is_empty() && set.unlanded.is_empty();
+    let is_litter = |client: &mut Client, set: &ChangeSet| -> Result<bool> {
+        let is_nobodys = finished.is_new && args.name.is_none() && !others_remain && is_blank(set);
+        Ok(is_nobodys && client.task(By::Task(task.into()), true)?.usage.unwrap_or_default().files == 0)
+    };
     if args.commit && code == 0 {
-        let request = CommitRequest { selection: Some(review::whole(task)), ..Default::default() };
-        let has_landed_all = review::submit(&mut client, request, Report::Aside)?.unlanded.is_empty();
-        match (may_remove, has_landed_all) {
-            (true, true) => tasks::discard(&mut client, task)?,
-            (true, false) => note(&format!(
-                "Task {task} is kept for its git commits: `leasefs commit {task} --branch` lands them.\n"
-            )),
-            (false, _) => {}
+        let request = CommitRequest { selection: Some(selection::whole(task)), ..Default::default() };
+        let set = review::submit(&mut client, request, Report::Aside)?;
+        if may_remove && !set.unlanded.is_empty() {
+            note(&format!("Task {task} is kept for its git commits: `leasefs commit {task} --branch` lands them.\n"));
+        } else if may_remove && set.left_out.iter().any(|entry| entry.is_work) {
+            note(&format!("Task {task} is kept for what was left out: `leasefs discard {task}` deletes it.\n"));
+        } else if may_remove {
+            tasks::discard(&mut client, task)?;
+        } else if is_litter(&mut client, &set)? {
+            tasks::discard_quietly(&mut client, task)?;
         }
         return Ok(code);
     }
 
-    let set = review::changes(&mut client, review::whole(task), false)?;
-    let has_work = !(set.changes.is_empty() && set.left_out.is_empty() && set.unlanded.is_empty());
-    let is_litter = finished.is_new && args.name.is_none() && !others_remain && !has_work;
-    let is_going = (may_remove && !args.commit)
-        || (is_litter && client.task(By::Task(task.into()), true)?.usage.unwrap_or_default().files == 0);
+    let set = selection::changes(&mut client, selection::whole(task), false)?;
+    let (has_work, is_going) = (!is_blank(&set), (may_remove && !args.commit) || is_litter(&mut client, &set)?);
     if has_work || !set.notes.is_empty() || !is_going {
         let headline = Stream::Stderr.paint(style::STRONG, &format!("Task {task}: {}", changes::tally(&set)));
         note(&format!("{headline}\n{}", changes::summary(&set, Stream::Stderr)));
     }
     if is_going {
-        if has_work { tasks::discard(&mut client, task)? } else { drop(tasks::discard_quietly(&mut client, task)?) }
+        if has_work { tasks::discard(&mut client, task)? } else { tasks::discard_quietly(&mut client, task)? }
     } else if !set.changes.is_empty() && !others_remain && !finished.was_interrupted && can_ask() {
         return ask(state, task, set).map(|failure| failure.filter(|_| code == 0).unwrap_or(code));
     } else {
@@ -134,12 +139,12 @@ fn ask(state: &StateFolder, task: &str, mut shown: ChangeSet) -> Result<Option<u
                 if crate::screens::review(state, task)? {
                     return Ok(None);
                 }
-                shown = review::changes(&mut Client::connect(state)?, review::whole(task), false)?;
+                shown = selection::changes(&mut Client::connect(state)?, selection::whole(task), false)?;
                 note(&changes::summary(&shown, Stream::Stderr));
             }
             ("c" | "commit", false) | ("approve", true) => {
                 let request = CommitRequest {
-                    selection: Some(review::whole(task)),
+                    selection: Some(selection::whole(task)),
                     digest: shown.digest,
                     approve: is_held,
                     ..Default::default()
@@ -148,7 +153,10 @@ fn ask(state: &StateFolder, task: &str, mut shown: ChangeSet) -> Result<Option<u
                     .err()
                     .map(|failure| failure.report(RUN_FAILED)));
             }
-            ("discard", _) => return tasks::discard(&mut client, task).map(|()| None),
+            ("discard", _) => {
+                let request = DiscardRequest { task: task.into(), digest: shown.digest, ..Default::default() };
+                return tasks::discard_as(&mut client, request).map(|()| None);
+            }
             ("" | "k" | "keep" | "q", _) => {
                 note(&next_steps(task, &shown));
                 return Ok(None);

@@ -7,13 +7,13 @@ use leasefs_schema::receipt;
 use leasefs_schema::text::quote_path;
 use serde_json::Value;
 
-use super::review;
 use crate::args::AnswerSubject;
 use crate::client::Client;
 use crate::failure::{Failure, Result};
 use crate::input::{read_public_key, read_text};
 use crate::output::style::{note, print};
 use crate::output::{json, tasks};
+use crate::selection;
 
 pub fn list(client: &mut Client, only_held: bool, as_json: bool) -> Result<()> {
     let ListAsksResponse { asks, held } = client.call(async |broker| broker.list_asks(ListAsksRequest {}).await)?;
@@ -37,7 +37,7 @@ pub fn list(client: &mut Client, only_held: bool, as_json: bool) -> Result<()> {
 
 pub fn answer(client: &mut Client, subject: AnswerSubject, approve: bool, for_task: bool) -> Result<()> {
     let task = subject.task.map(|task| task.to_string()).unwrap_or_default();
-    let selection = Some(review::paths_of(client, &task, &subject.paths)?);
+    let selection = Some(selection::paths_of(client, &task, &subject.paths)?);
     let request = AnswerRequest { selection, digest: subject.digest.unwrap_or_default(), approve, for_task };
     client.call(async |broker| broker.answer(request).await).map(drop)
 }

@@ -1,6 +1,6 @@
 //! `audit`.
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use leasefs_proto::v1::{CheckpointAuditRequest, ReadAuditRequest, VerifyAuditRequest};
 use serde_json::Value;
@@ -10,6 +10,7 @@ use crate::client::Client;
 use crate::failure::{Failure, Result};
 use crate::output::style::print;
 use crate::output::{audit, json};
+use crate::selection;
 
 pub fn audit(client: &mut Client, args: AuditArgs) -> Result<()> {
     match &args.check {
@@ -25,7 +26,14 @@ fn list(client: &mut Client, args: AuditArgs) -> Result<()> {
     let hides_checkpoints = args.kind.is_empty();
     let request = ReadAuditRequest {
         task: args.task.map(|task| task.to_string()).unwrap_or_default(),
-        path: args.path.as_deref().map(host_path).transpose()?.unwrap_or_default().to_string_lossy().into_owned(),
+        path: args
+            .path
+            .as_deref()
+            .map(selection::host_path)
+            .transpose()?
+            .unwrap_or_default()
+            .to_string_lossy()
+            .into_owned(),
         kinds: args.kind,
         since_ms: args.since.unwrap_or(0),
         follow: args.follow,
@@ -47,18 +55,6 @@ fn list(client: &mut Client, args: AuditArgs) -> Result<()> {
         }
     }
     Ok(())
-}
-
-/// The record names real paths. The file itself may be a symlink, or gone.
-fn host_path(path: &Path) -> Result<PathBuf> {
-    if path.to_string_lossy().contains("://") {
-        return Ok(path.into());
-    }
-    let path = std::path::absolute(path)?;
-    let mut folders = path.ancestors().skip(usize::from(!path.is_dir()));
-    Ok(folders
-        .find_map(|folder| Some(folder.canonicalize().ok()?.join(path.strip_prefix(folder).ok()?)))
-        .unwrap_or(path))
 }
 
 fn verify(client: &mut Client, checkpoint: Option<&Path>) -> Result<()> {

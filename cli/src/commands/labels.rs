@@ -10,15 +10,11 @@ use crate::client::Client;
 use crate::failure::Result;
 use crate::output::json;
 use crate::output::style::{self, count, note, print};
+use crate::selection::host_path;
 
 pub fn labels(client: &mut Client, path: Option<PathBuf>, clear: bool, as_json: bool) -> Result<()> {
-    let is_url = |path: &PathBuf| path.to_string_lossy().contains("://");
-    let real = |path: PathBuf| {
-        if is_url(&path) { Ok(path) } else { path.canonicalize().or_else(|_| std::path::absolute(path)) }
-    };
-    let request = ListLabelsRequest {
-        path: path.map(real).transpose()?.unwrap_or_default().into_os_string().into_encoded_bytes(),
-    };
+    let path = path.as_deref().map(host_path).transpose()?.unwrap_or_default();
+    let request = ListLabelsRequest { path: path.into_os_string().into_encoded_bytes() };
     let labels = client
         .call(
             async |broker| if clear { broker.clear_labels(request).await } else { broker.list_labels(request).await },

@@ -10,7 +10,7 @@ use leasefs_schema::TaskName;
 use leasefs_schema::text::{escape_text, quote_path};
 use serde_json::json;
 
-use super::{review, tasks};
+use super::tasks;
 use crate::client::Client;
 use crate::drafts;
 use crate::failure::{Failure, Result};
@@ -18,10 +18,11 @@ use crate::input::read_manifest;
 use crate::output::json;
 use crate::output::style::{self, Stream, note, print};
 use crate::output::tasks::one_line;
+use crate::selection;
 
 pub fn why(client: &mut Client, task: Option<TaskName>, path: OsString, as_json: bool) -> Result<()> {
-    let task = tasks::named_or_latest(client, task)?;
-    let path = review::paths_of(client, &task, &[path])?.paths.remove(0);
+    let task = selection::named_or_latest(client, task)?;
+    let path = selection::paths_of(client, &task, &[path])?.paths.remove(0);
     let response = client.call(async |broker| broker.explain(ExplainRequest { task, path }).await)?;
     if as_json {
         let object = |Decision { operation, verdict, rule, file, line, fix }| {
@@ -47,8 +48,10 @@ pub fn why(client: &mut Client, task: Option<TaskName>, path: OsString, as_json:
 }
 
 pub fn init(file: &Path) -> Result<()> {
-    let text = drafts::for_project(&std::env::current_dir()?)?;
-    if file == Path::new("-") {
+    let is_printed = file == Path::new("-");
+    let place = selection::host_path(if is_printed { Path::new("leasefs.toml") } else { file })?;
+    let text = drafts::for_project(&std::env::current_dir()?, &place)?;
+    if is_printed {
         return Ok(print(&text)?);
     }
     let name = file.display();
@@ -68,10 +71,10 @@ pub fn check(client: &mut Client, file: &Path) -> Result<()> {
 }
 
 pub fn propose(client: &mut Client, task: Option<TaskName>) -> Result<()> {
-    let name = tasks::named_or_latest(client, task)?;
-    let task = client.task(By::Task(name.clone()), false)?.task.unwrap_or_default();
+    let name = selection::named_or_latest(client, task)?;
+    let task = client.task(By::Task(name.clone()), true)?.task.unwrap_or_default();
     let records =
         client.records(ReadAuditRequest { task: name.clone(), since_ms: task.created_ms, ..Default::default() })?;
-    let pending = review::changes(client, review::whole(&name), false)?;
+    let pending = selection::changes(client, selection::whole(&name), false)?;
     Ok(print(&drafts::for_task(&task, &records, &pending, &std::env::current_dir()?))?)
 }

@@ -17,7 +17,7 @@ mod snapshots;
 mod stores;
 mod tasks;
 
-use leasefs_proto::v1::{Amendment, Resolution};
+use leasefs_proto::v1::{Amendment, DiscardRequest, Resolution};
 
 use crate::args::{AnswerSubject, Command, KeyCommand, StoreCommand};
 use crate::client::{Client, connect_or_start, state_folder};
@@ -38,7 +38,10 @@ pub fn dispatch(command: Command) -> Result<u8> {
         Command::Watch => crate::screens::watch(&state()?),
         Command::Undo { task } => snapshots::undo(&mut client()?, task.as_str()),
         Command::Merge(args) => snapshots::merge(&mut client()?, &args),
-        Command::Discard { task, quarantined: true, .. } => tasks::discard_quarantined(&mut client()?, task.as_str()),
+        Command::Discard { task, quarantined: true, .. } => tasks::discard_as(
+            &mut client()?,
+            DiscardRequest { task: task.to_string(), quarantined: true, ..Default::default() },
+        ),
         Command::Discard { task, paths, .. } if paths.is_empty() => tasks::discard(&mut client()?, task.as_str()),
         Command::Discard { task, paths, .. } => {
             snapshots::resolve(&mut client()?, task.as_str(), &paths, Resolution::Discard)

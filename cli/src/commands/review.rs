@@ -1,16 +1,12 @@
 //! `diff` and `commit`.
 
-use std::ffi::OsString;
 use std::io::{self, IsTerminal};
-use std::os::unix::ffi::{OsStrExt, OsStringExt};
 
 use leasefs_broker::StateFolder;
 use leasefs_proto::v1::diff_response::Part;
-use leasefs_proto::v1::get_task_request::By;
-use leasefs_proto::v1::{ChangeSet, CommitOutcome, CommitRequest, DiffRequest, GetChangesRequest, Selection};
+use leasefs_proto::v1::{ChangeSet, CommitOutcome, CommitRequest, DiffRequest, Selection};
 use leasefs_schema::TaskName;
 
-use super::tasks;
 use crate::args::{CommitArgs, DiffArgs, Selected};
 use crate::client::Client;
 use crate::failure::{APPROVAL_NEEDED, CONFLICT, Failure, Result};
@@ -18,51 +14,18 @@ use crate::output::pager::Pager;
 use crate::output::patch::Painter;
 use crate::output::style::{self, Stream, note, print};
 use crate::output::{changes, json};
-
-pub fn whole(task: &str) -> Selection {
-    Selection { task: task.into(), ..Selection::default() }
-}
+use crate::selection::{changes, named_or_latest, paths_of};
 
 fn selection(client: &mut Client, task: &str, selected: &Selected) -> Result<Selection> {
     Ok(Selection { branch: selected.branch, ..paths_of(client, task, &selected.paths)? })
 }
 
 pub fn on_screen(state: &StateFolder, task: Option<TaskName>) -> Result<()> {
-    crate::screens::review(state, &tasks::named_or_latest(&mut Client::connect(state)?, task)?).map(drop)
-}
-
-/// As with git, paths are relative to the current folder if that is inside the task's files.
-pub fn paths_of(client: &mut Client, task: &str, paths: &[OsString]) -> Result<Selection> {
-    let mut selection = whole(task);
-    if paths.is_empty() {
-        return Ok(selection);
-    }
-    let mounts = client.task(By::Task(selection.task.clone()), false)?.task.unwrap_or_default().mounts;
-    let here = std::env::current_dir()
-        .ok()
-        .filter(|here| mounts.iter().any(|mount| !mount.implicit && here.starts_with(&mount.store)));
-    for path in paths {
-        if path.is_empty() {
-            return Err(Failure::new(
-                "an empty path selects nothing\nName a file or folder, or `.` for all of this one.",
-            ));
-        }
-        let names_mount = mounts.iter().any(|mount| path.as_bytes().starts_with(format!("{}:", mount.name).as_bytes()));
-        selection.paths.push(
-            here.as_ref().filter(|_| !names_mount).map_or(path.clone(), |here| here.join(path).into()).into_vec(),
-        );
-    }
-    Ok(selection)
-}
-
-pub fn changes(client: &mut Client, selection: Selection, count_lines: bool) -> Result<ChangeSet> {
-    client.call(async |broker| {
-        broker.get_changes(GetChangesRequest { selection: Some(selection), count_lines, ..Default::default() }).await
-    })
+    crate::screens::review(state, &named_or_latest(&mut Client::connect(state)?, task)?).map(drop)
 }
 
 pub fn diff(client: &mut Client, args: &DiffArgs) -> Result<()> {
-    let task = tasks::named_or_latest(client, args.task.clone())?;
+    let task = named_or_latest(client, args.task.clone())?;
     let [from_snapshot, to_snapshot] =
         [&args.from, &args.to].map(|name| name.as_ref().map(TaskName::to_string).unwrap_or_default());
     let selection = Selection { from_snapshot, to_snapshot, ..selection(client, &task, &args.selected)? };

@@ -4,7 +4,7 @@ use std::path::Path;
 
 use leasefs_broker::StateFolder;
 use leasefs_proto::v1::get_task_request::By;
-use leasefs_proto::v1::{Amendment, LendCredentialRequest, Task};
+use leasefs_proto::v1::{Amendment, LendCredentialRequest, Task, TaskState};
 use leasefs_sandbox::{Ending, Interrupt, Job, Sandbox};
 
 use super::aftermath::{self, Finished};
@@ -77,6 +77,10 @@ fn enter(state: &StateFolder, args: &RunArgs, outfit: &mut Outfit) -> Result<Ent
         tasks::check_is_this_projects(&mut client, name)?;
     }
 
+    let known = name.clone().and_then(|name| client.task(By::Task(name), false).ok()?.task);
+    if let Some(paused) = known.filter(|task| task.mounted && task.state() != TaskState::Active) {
+        note(&format!("leasefs: task {0} is paused; `leasefs show {0}` says why\n", paused.name));
+    }
     // Of two runs that start together, one launches and the other joins.
     let turn = name.as_ref().map(|name| state.sandbox_turn(name)).transpose()?;
     // A call must not join a sandbox that has more rights than it, and nothing joins a call's.
@@ -135,9 +139,9 @@ fn equip(client: &mut Client, task: &Task, args: &RunArgs, outfit: &mut Outfit) 
         }
     }
     for credential in outfit.credentials.drain(..) {
-        client.call(async |broker| {
-            broker.lend_credential(LendCredentialRequest { task: task.name.clone(), ..credential }).await
-        })?;
+        let unless_configured = args.profile.iter().all(|profile| profile.needs().name != credential.name);
+        let request = LendCredentialRequest { task: task.name.clone(), unless_configured, ..credential };
+        client.call(async |broker| broker.lend_credential(request).await)?;
     }
     Ok(task)
 }

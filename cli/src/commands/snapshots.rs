@@ -9,13 +9,13 @@ use leasefs_proto::v1::{
 use leasefs_schema::TaskName;
 use serde_json::json;
 
-use super::{review, tasks};
 use crate::args::{MergeArgs, Side, SnapshotArgs};
 use crate::client::Client;
 use crate::failure::{CONFLICT, Failure, Result};
 use crate::output::style::{self, Stream, count, note, print};
 use crate::output::tasks::{relative, timestamp};
 use crate::output::{changes, json};
+use crate::selection;
 
 /// With an empty name, the automatic one before a run.
 pub fn take(client: &mut Client, task: &str, name: &str) -> Result<Snapshot> {
@@ -23,7 +23,7 @@ pub fn take(client: &mut Client, task: &str, name: &str) -> Result<Snapshot> {
 }
 
 pub fn snapshot(client: &mut Client, args: SnapshotArgs) -> Result<()> {
-    let task = tasks::named_or_latest(client, args.task)?;
+    let task = selection::named_or_latest(client, args.task)?;
     match args.name.map(|name| name.to_string()) {
         Some(name) if args.delete => {
             client.call(async |broker| broker.delete_snapshot(SnapshotRequest { task, name }).await).map(drop)
@@ -103,7 +103,7 @@ pub fn merge(client: &mut Client, args: &MergeArgs) -> Result<()> {
 
 pub fn resolve(client: &mut Client, task: &str, paths: &[OsString], resolution: Resolution) -> Result<()> {
     let request =
-        ResolveRequest { selection: Some(review::paths_of(client, task, paths)?), resolution: resolution.into() };
+        ResolveRequest { selection: Some(selection::paths_of(client, task, paths)?), resolution: resolution.into() };
     let response = client.call(async |broker| broker.resolve(request).await)?;
     for resolved in &response.paths {
         let outcome = Stream::Stdout.paint(if resolved.settled { style::ADDED } else { style::BAD }, &resolved.outcome);

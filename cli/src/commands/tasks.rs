@@ -1,17 +1,17 @@
-//! `grant`, `ls`, `show` and `discard`.
+//! `grant`, `ls`, `show`, `clean` and `discard`.
 
 use leasefs_proto::v1::get_task_request::By;
 use leasefs_proto::v1::{DiscardRequest, GrantRequest, GrantResponse, ListTasksRequest, ListTasksResponse};
 use leasefs_schema::TaskName;
 use leasefs_schema::text::escape_text;
 
-use super::review;
 use crate::args::GrantSource;
 use crate::client::Client;
 use crate::failure::{Failure, Result};
 use crate::input::read_manifest;
-use crate::output::style::{self, Stream, note, print};
+use crate::output::style::{Stream, note, print};
 use crate::output::{changes, json, tasks};
+use crate::selection;
 use crate::{environment, toolchains};
 
 /// A name that is in use for another project must not hand that project to this command.
@@ -82,26 +82,13 @@ pub fn list(client: &mut Client, as_json: bool) -> Result<()> {
     Ok(())
 }
 
-/// For commands that only read: the task that was last run on this folder's files.
-pub fn named_or_latest(client: &mut Client, task: Option<TaskName>) -> Result<String> {
-    if let Some(task) = task {
-        return Ok(task.to_string());
-    }
-    let (here, mut tasks) = (std::env::current_dir()?, client.tasks()?);
-    tasks.retain(|task| task.mounts.first().is_some_and(|workspace| here.starts_with(&workspace.store)));
-    let latest = tasks.into_iter().max_by_key(|task| task.granted_ms);
-    let latest =
-        latest.ok_or_else(|| Failure::new("this folder has no task\nName one; `leasefs ls` lists them."))?.name;
-    note(&Stream::Stderr.paint(style::FAINT, &format!("task {latest}\n")));
-    Ok(latest)
-}
-
 pub fn clean(client: &mut Client, dry_run: bool) -> Result<()> {
     // Delegates are younger than their parents, and have to go first.
     for task in client.tasks()?.into_iter().rev() {
         let request = DiscardRequest { task: task.name.clone(), only_if_finished: true, dry_run, ..Default::default() };
         match client.call(async |broker| broker.discard(request).await) {
             Ok(_) => print(&format!("{} {}\n", if dry_run { "would delete" } else { "deleted" }, task.name))?,
+            Err(failure) if failure.is_broker_gone => return Err(failure),
             Err(reason) => note(&format!("kept {}: {}\n", task.name, reason.first_line())),
         }
     }
@@ -109,9 +96,9 @@ pub fn clean(client: &mut Client, dry_run: bool) -> Result<()> {
 }
 
 pub fn show(client: &mut Client, task: Option<TaskName>, as_json: bool) -> Result<()> {
-    let task = &*named_or_latest(client, task)?;
+    let task = &*selection::named_or_latest(client, task)?;
     let response = client.task(By::Task(task.into()), true)?;
-    let set = review::changes(client, review::whole(task), false)?;
+    let set = selection::changes(client, selection::whole(task), false)?;
     if as_json {
         return Ok(json::print(&json::details(&response, &set))?);
     }
@@ -121,20 +108,13 @@ pub fn show(client: &mut Client, task: Option<TaskName>, as_json: bool) -> Resul
 }
 
 pub fn discard(client: &mut Client, task: &str) -> Result<()> {
-    let unlanded = discard_quietly(client, task)?;
-    note(&format!("Discarded task {task}.\n"));
-    unlanded.iter().for_each(|line| note(&format!("  never landed: {}\n", escape_text(line.as_bytes()))));
-    Ok(())
+    discard_as(client, DiscardRequest { task: task.into(), ..Default::default() })
 }
 
-pub fn discard_quarantined(client: &mut Client, task: &str) -> Result<()> {
-    let request = DiscardRequest { task: task.into(), quarantined: true, ..Default::default() };
-    client.call(async |broker| broker.discard(request).await).map(|_| note(&format!("Discarded task {task}.\n")))
+pub fn discard_as(client: &mut Client, request: DiscardRequest) -> Result<()> {
+    client.discard(request).map(|report| note(&(report + "\n")))
 }
 
-/// Returns the git commits and stashes that went with the task.
-pub fn discard_quietly(client: &mut Client, task: &str) -> Result<Vec<String>> {
-    Ok(client
-        .call(async |broker| broker.discard(DiscardRequest { task: task.into(), ..Default::default() }).await)?
-        .unlanded)
+pub fn discard_quietly(client: &mut Client, task: &str) -> Result<()> {
+    client.discard(DiscardRequest { task: task.into(), ..Default::default() }).map(drop)
 }

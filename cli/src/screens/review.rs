@@ -222,10 +222,7 @@ impl<'a> Review<'a> {
         let (task, digest, selection) = (self.task.name.clone(), self.digest.clone(), self.selection());
         let done = match action {
             Action::Discard if !self.has_picks() => {
-                self.client.call(async |broker| {
-                    broker.discard(DiscardRequest { task: task.clone(), digest, ..Default::default() }).await
-                })?;
-                return Ok(Some(format!("Discarded task {task}.")));
+                return self.client.discard(DiscardRequest { task, digest, ..Default::default() }).map(Some);
             }
             Action::Commit { approve } => {
                 let response = self.client.call(async |broker| {

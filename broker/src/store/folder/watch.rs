@@ -4,6 +4,7 @@
 use std::io;
 use std::mem::MaybeUninit;
 use std::os::fd::OwnedFd;
+use std::path::Path;
 use std::sync::{Arc, LazyLock};
 
 use leasefs_schema::{Name, RelPath};
@@ -108,13 +109,17 @@ pub struct Watch {
 impl Watch {
     /// `None` if the folder cannot be watched, as when the user's watches are used up.
     pub fn new(store: &Folder, path: &RelPath, inbox: &Arc<Inbox>, key: u64) -> Option<Self> {
-        let watcher = WATCHER.as_ref()?;
         let folder = store.open_folder(path).ok()?;
+        Self::at(path_of(&folder).as_ref(), inbox, key)
+    }
+
+    pub fn at(folder: &Path, inbox: &Arc<Inbox>, key: u64) -> Option<Self> {
+        let watcher = WATCHER.as_ref()?;
         let names = WatchFlags::CREATE | WatchFlags::DELETE | WatchFlags::MOVED_FROM | WatchFlags::MOVED_TO;
         // Writes through a mapping show only at close.
         let contents = WatchFlags::MODIFY | WatchFlags::ATTRIB | WatchFlags::CLOSE_WRITE;
         let mut subscribers = watcher.subscribers.lock();
-        let descriptor = inotify::add_watch(&watcher.inotify, path_of(&folder), names | contents).ok()?;
+        let descriptor = inotify::add_watch(&watcher.inotify, folder, names | contents).ok()?;
         subscribers.entry(descriptor).or_default().push((inbox.clone(), key));
         Some(Self { descriptor, inbox: inbox.clone(), key })
     }

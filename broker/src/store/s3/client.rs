@@ -1,5 +1,6 @@
 //! The connection to one bucket: time limits, retries, and errors that quote no secret.
 
+use std::error::Error;
 use std::io;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -9,14 +10,14 @@ use http::Method;
 use object_store::aws::{AmazonS3, AmazonS3Builder, AmazonS3ConfigKey, AwsAuthorizer};
 use object_store::client::{HttpClient, HttpConnector};
 use object_store::signer::{SignedUrlOptions, Signer};
-use object_store::{ClientOptions, RetryConfig};
+use object_store::{ClientOptions, RetryConfig, RetryError};
 use parking_lot::Mutex;
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use tokio::sync::{OnceCell, Semaphore};
 
 use super::credentials::{Found, from_profile, variable};
-use super::object::Object;
 use super::transport::Connector;
+use super::version::Object;
 use crate::store::settings::{Settings, is_loopback, server_url};
 
 const MAX_TRIES: u32 = 5;
@@ -83,22 +84,23 @@ impl Fault {
         }
     }
 
-    fn of_transport(error: &(dyn std::error::Error + 'static)) -> Self {
-        let cause = std::iter::successors(Some(error), |error| error.source()).last().unwrap_or(error);
+    fn of_transport(error: &(dyn Error + 'static)) -> Self {
+        let cause = std::iter::successors(Some(error), |&error| error.source()).last().unwrap_or(error);
         Self::Passing(format!("the connection failed: {cause}"))
     }
 }
 
 impl From<object_store::Error> for Fault {
     fn from(error: object_store::Error) -> Self {
-        // The library gives the status in its text only.
-        let text = error.to_string();
-        let status = text.split_once("status code: ").and_then(|(_, rest)| rest.get(..3)?.parse().ok());
-        match (status, &error) {
-            (Some(status), _) => Self::of(status, &text),
+        let mut causes = std::iter::successors(Some(&error as &(dyn Error + 'static)), |&error| error.source());
+        let request = causes.find_map(|cause| cause.downcast_ref::<RetryError>());
+        match (request.map(|request| (request, request.status())), &error) {
+            (Some((request, Some(status))), _) => Self::of(status.as_u16(), request.body().unwrap_or_default()),
+            // Only a redirect to nowhere has neither a status nor a deeper cause.
+            (Some((request, None)), _) if request.source().is_some_and(|cause| cause.source().is_none()) => {
+                Self::of(301, "")
+            }
             (_, object_store::Error::Precondition { .. } | object_store::Error::NotFound { .. }) => Self::Mismatch,
-            _ if text.contains("redirect") => Self::of(301, ""),
-            _ if text.contains("<Error>") => Self::of(200, &text),
             _ => Self::of_transport(&error),
         }
     }

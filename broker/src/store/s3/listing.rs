@@ -5,7 +5,7 @@ use percent_encoding::percent_decode_str;
 use serde::Deserialize;
 
 use super::client::{Client, Fault};
-use super::object::Stamp;
+use super::version::Stamp;
 use crate::time::Time;
 
 pub struct Page {

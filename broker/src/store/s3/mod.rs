@@ -6,6 +6,7 @@ mod listing;
 mod object;
 mod publish;
 mod transport;
+mod version;
 mod view;
 
 pub use client::Client;

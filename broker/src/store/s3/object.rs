@@ -1,7 +1,7 @@
-//! One version of an object. It is read in blocks, each by a request that names that version.
+//! Describes objects, and reads them in blocks, each by a request that names its version.
 
 use std::io::{self, Write};
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::Ordering;
 use std::sync::{Arc, OnceLock};
 
 use futures_util::StreamExt;
@@ -10,69 +10,15 @@ use object_store::{Attribute, Attributes, GetOptions, GetResult, ObjectStore};
 use tokio::sync::OnceCell;
 
 use super::client::{Client, Fault};
+use super::version::{Details, Object, Stamp};
 use crate::store::cache::{Cache, Piece};
 use crate::store::opened::Pinned;
 use crate::store::remote::{RUNTIME, wait};
-use crate::store::{Entry, Kind, Version};
-use crate::time::Time;
 
-pub const HASH: &str = "leasefs-blake3";
-pub const EXECUTABLE: &str = "leasefs-executable";
 const BLOCK_BYTES: u64 = 4 << 20;
 const BLOCKS_AHEAD: u64 = 8;
 /// A reader that has come this far into a file will most likely go on.
 const EARNEST_BYTES: u64 = 1 << 20;
-
-#[derive(Clone, PartialEq, Eq)]
-pub struct Stamp {
-    /// With its quotes.
-    pub etag: String,
-    pub size: u64,
-    modified_secs: i64,
-}
-
-impl Stamp {
-    pub fn new(etag: &str, size: u64, modified_secs: i64) -> Self {
-        Self { etag: format!("\"{}\"", etag.trim_matches('"')), size, modified_secs }
-    }
-}
-
-/// What only the object's metadata says.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub struct Details {
-    pub is_executable: bool,
-    pub hash: Option<blake3::Hash>,
-}
-
-impl Details {
-    fn of(attributes: &Attributes) -> Self {
-        let value = |name: &'static str| attributes.get(&Attribute::Metadata(name.into())).map(|value| &**value);
-        // No content has the hash that stands for an unreadable one.
-        let hash = value(HASH).map(|hex| blake3::Hash::from_hex(hex).unwrap_or([0; 32].into()));
-        Self { is_executable: value(EXECUTABLE) == Some("true"), hash }
-    }
-}
-
-pub struct Object {
-    key: Key,
-    pub stamp: Stamp,
-    pub details: OnceLock<Details>,
-    described: OnceCell<()>,
-    /// The server has served this version, and its hash is right if it has one.
-    opened: OnceCell<()>,
-    /// The server no longer has this version.
-    pub is_gone: AtomicBool,
-}
-
-impl Object {
-    pub fn entry(&self) -> Entry {
-        let (Stamp { etag, size, modified_secs }, details) = (&self.stamp, self.details.get());
-        let mtime = Time { secs: *modified_secs, nanos: 0 };
-        let ctime = if details.is_some() { mtime } else { Version::UNKNOWN_CHANGE };
-        let version = Version { ino: xxhash_rust::xxh3::xxh3_64(etag.as_bytes()), size: *size, mtime, ctime };
-        Entry::plain(Kind::File, details.is_some_and(|details| details.is_executable), version)
-    }
-}
 
 impl Client {
     pub fn object(&self, key: Key, stamp: Stamp) -> Arc<Object> {
@@ -94,9 +40,20 @@ impl Client {
     }
 
     /// The present version, with its details.
-    pub async fn head(&self, key: &Key) -> Result<Option<Arc<Object>>, Fault> {
+    async fn ask_about(&self, key: &Key) -> Result<GetResult, Fault> {
         let ask = || async { Ok(self.s3.get_opts(key, GetOptions { head: true, ..GetOptions::default() }).await?) };
-        let GetResult { meta, attributes, .. } = match self.retry(0, ask).await {
+        self.retry(0, ask).await
+    }
+
+    /// What an object is served with. Its other metadata may describe its content, as rclone's does.
+    pub async fn headers(&self, key: &Key) -> Result<Attributes, Fault> {
+        let all = self.ask_about(key).await?.attributes;
+        let headers = all.iter().filter(|(name, _)| !matches!(name, Attribute::Metadata(_)));
+        Ok(headers.map(|(name, value)| (name.clone(), value.clone())).collect())
+    }
+
+    pub async fn head(&self, key: &Key) -> Result<Option<Arc<Object>>, Fault> {
+        let GetResult { meta, attributes, .. } = match self.ask_about(key).await {
             Err(Fault::Mismatch) => return Ok(None),
             answer => answer?,
         };

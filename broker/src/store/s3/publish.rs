@@ -17,7 +17,7 @@ use object_store::{
 use tokio::sync::Semaphore;
 
 use super::client::Fault;
-use super::object::{Details, EXECUTABLE, HASH, Object};
+use super::version::{Details, EXECUTABLE, HASH, Object};
 use super::view::Bucket;
 use crate::progress::Progress;
 use crate::store::remote::{Fence, Item, Stopped, Upload};
@@ -230,15 +230,17 @@ impl Publisher<'_> {
             return self.mark(Method::PUT, &marker).await;
         }
         let details = Details { is_executable: new.is_executable, hash: Some(new.hash.into()) };
-        let mut attributes =
-            Attributes::from_iter([(Attribute::Metadata(HASH.into()), blake3::Hash::from(new.hash).to_string())]);
+        let etag = self.seen(upload).await?.map(|seen| seen.stamp.etag.clone());
+        let mut attributes = if etag.is_some() { client.headers(&key).await? } else { Attributes::new() };
+        attributes.insert(Attribute::Metadata(HASH.into()), blake3::Hash::from(new.hash).to_string().into());
         if new.is_executable {
             attributes.insert(Attribute::Metadata(EXECUTABLE.into()), "true".into());
         }
-        if let Some(kind) = mime_guess::from_path(key.as_ref()).first_raw() {
+        if let Some(kind) = mime_guess::from_path(key.as_ref()).first_raw()
+            && attributes.get(&Attribute::ContentType).is_none()
+        {
             attributes.insert(Attribute::ContentType, kind.into());
         }
-        let etag = self.seen(upload).await?.map(|seen| seen.stamp.etag.clone());
         let outcome = if new.size <= MAX_SINGLE_BYTES {
             let mode = etag
                 .map_or(PutMode::Create, |etag| PutMode::Update(UpdateVersion { e_tag: Some(etag), version: None }));

@@ -12,7 +12,8 @@ use object_store::path::Path as Key;
 use parking_lot::Mutex;
 
 use super::client::Client;
-use super::object::{Object, Reader};
+use super::object::Reader;
+use super::version::Object;
 use crate::progress::Progress;
 use crate::store::cache::Cache;
 use crate::store::remote::{Fence, RUNTIME, Remote, Stopped, Upload, Wanted, wait};
