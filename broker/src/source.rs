@@ -33,6 +33,8 @@ struct Screen {
     store: SharedStore,
     policy: Arc<Policy>,
     pins: FxHashMap<RelPath, blake3::Hash>,
+    /// A tool can do without its config, but not with one that it cannot read.
+    hides_unpinned: bool,
     repositories: Repositories,
     /// The paths that are hidden unless git tracks them.
     secrets: FxHashSet<RelPath>,
@@ -61,8 +63,14 @@ impl Screen {
         let hidden = entry.kind == Kind::Untouchable
             || place.decide(Operation::Read { folder }).is_err()
             || (entry.kind != Kind::File && self.pins.contains_key(path))
+            || (self.hides_unpinned && self.is_unpinned(path))
             || (is_secret()? && !self.tracks_secret(path));
         Ok(if hidden { Found::Hidden } else { Found::Visible(entry) })
+    }
+
+    fn is_unpinned(&self, path: &RelPath) -> bool {
+        let hash = || self.store.open_file(path).ok()??.0.hash().ok();
+        self.pins.get(path).is_some_and(|pin| hash() != Some(*pin))
     }
 
     fn tracks_secret(&mut self, path: &RelPath) -> bool {
@@ -111,7 +119,14 @@ impl Source {
             }
         }
         let policy = Arc::new(Policy::for_call(mount, &call).map_err(io::Error::other)?);
-        let screen = Screen { store, policy, pins, repositories: Repositories::default(), secrets: Default::default() };
+        let screen = Screen {
+            store,
+            policy,
+            pins,
+            hides_unpinned: mount.is_implicit(),
+            repositories: Repositories::default(),
+            secrets: Default::default(),
+        };
         Ok(Self { screen, git: GitFolders::new(git), call, subject })
     }
 

@@ -14,7 +14,7 @@ use std::thread::JoinHandle;
 use std::time::Duration;
 
 use rustix::event::{PollFd, PollFlags};
-use rustix::fs::OFlags;
+use rustix::fs::{Mode, OFlags};
 use rustix::termios::{LocalModes, OptionalActions};
 
 use crate::terminal::{self, Terminal};
@@ -53,7 +53,7 @@ impl Relays {
                     return Err(io::Error::other("a standard stream is a folder, which would lead out of the sandbox"));
                 }
                 _ if Self::on_terminal(is_interactive)[number] => File::open("/dev/null")?.into(),
-                0 if stream.is_terminal() => self.feed_lines(stream)?,
+                0 if stream.is_terminal() => self.feed_lines()?,
                 _ if !metadata.is_file() && !metadata.file_type().is_block_device() => stream.into(),
                 0 => self.feed_from_file(stream)?,
                 // One pipe for both keeps their order.
@@ -94,13 +94,20 @@ impl Relays {
     }
 
     /// For a pipeline or the background: a terminal that gets the lines which are typed for nobody else.
-    fn feed_lines(&mut self, keyboard: File) -> io::Result<OwnedFd> {
+    fn feed_lines(&mut self) -> io::Result<OwnedFd> {
+        // A read that waited, because another program took its line, could get a password next.
+        let open = |path| {
+            rustix::fs::open(path, OFlags::RDONLY | OFlags::NONBLOCK | OFlags::NOCTTY | OFlags::CLOEXEC, Mode::empty())
+        };
+        let Ok(keyboard) = open("/proc/self/fd/0").or_else(|_| open("/dev/tty")).map(File::from) else {
+            return File::open("/dev/null").map(Into::into);
+        };
         let (master, side) = terminal::open_pair()?;
         let mut modes = rustix::termios::tcgetattr(&side)?;
         modes.local_modes -= LocalModes::ECHO;
         rustix::termios::tcsetattr(&side, OptionalActions::Now, &modes)?;
         let stop = self.stop.0.try_clone()?;
-        // Not awaited, since another reader can leave it waiting for the next line.
+        // Not awaited, since it may be waiting for a command that reads nothing.
         std::thread::Builder::new().spawn(move || -> io::Result<()> {
             let mut line = [0; 4096];
             while is_ready(&keyboard, PollFlags::IN, &stop)? {
@@ -108,7 +115,7 @@ impl Relays {
                     std::thread::sleep(KEYBOARD_PAUSE);
                     continue;
                 }
-                let len = (&keyboard).read(&mut line)?;
+                let Ok(len) = (&keyboard).read(&mut line) else { continue };
                 (&master).write_all(&line[..len])?;
                 if !line[..len].ends_with(b"\n") {
                     (&master).write_all(&[CTRL_D])?;

@@ -146,9 +146,7 @@ impl Manifest {
     /// own has those too, less what was withdrawn from it.
     pub fn bound_by(&mut self, parent: &Self, has_own_rules: bool) {
         if !has_own_rules && self.network.withdrawn.is_some() {
-            let mut network = Network { publish: self.network.publish.clone(), ..parent.network.clone() };
-            network.keep_withdrawn(&self.network);
-            self.network = network;
+            self.network.follow(&parent.network);
         }
         for mount in self.mounts.iter_mut().filter(|mount| !mount.is_implicit()) {
             if !has_own_rules {

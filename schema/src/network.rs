@@ -223,7 +223,12 @@ impl Network {
     }
 
     pub fn add(&mut self, more: Self) -> Result<(), String> {
-        self.withdrawn.iter_mut().for_each(|withdrawn| withdrawn.leave_out(&more));
+        if let Some(withdrawn) = &mut self.withdrawn {
+            // Allowing a part of what was withdrawn leaves the rest so.
+            let rest = &withdrawn.allow - &more.allow;
+            withdrawn.leave_out(&more);
+            withdrawn.allow = rest;
+        }
         self.extend(more);
         self.check()
     }
@@ -235,9 +240,13 @@ impl Network {
         self.publish.extend(more.publish);
     }
 
+    fn meets(&self, rule: &HostRule) -> bool {
+        self.allow.iter().any(|gone| rule.is_taken_by(gone) || rule.gives_back(gone))
+    }
+
     /// Drops every entry that has anything in common with one of `other`.
     fn leave_out(&mut self, other: &Self) {
-        self.allow.retain(|rule| !other.allow.iter().any(|gone| rule.is_taken_by(gone) || rule.gives_back(gone)));
+        self.allow.retain(|rule| !other.meets(rule));
         self.credentials.retain(|name| !other.credentials.contains(name));
         self.connect.retain(|port| !other.connect.contains(port));
         self.publish.retain(|port| !other.publish.contains(port));
@@ -248,6 +257,15 @@ impl Network {
         let withdrawn = earlier.withdrawn.clone().unwrap_or_default();
         self.leave_out(&withdrawn);
         self.withdrawn = Some(withdrawn);
+    }
+
+    /// For a sub-agent with no rules of its own.
+    pub fn follow(&mut self, parent: &Self) {
+        let earlier = std::mem::replace(self, Self { publish: self.publish.clone(), ..parent.clone() });
+        self.keep_withdrawn(&earlier);
+        // These can only have been allowed since.
+        let is_own = |rule: &HostRule| earlier.withdrawn.iter().any(|withdrawn| withdrawn.meets(rule));
+        self.allow.extend(earlier.allow.iter().filter(|rule| is_own(rule)).cloned());
     }
 
     /// Fails where it would seem to have taken away what stays allowed.
@@ -323,6 +341,15 @@ mod tests {
         {
             assert!(HostRule::try_from(text.to_owned()).is_err(), "{text}");
         }
+    }
+
+    #[test]
+    fn allowing_part_of_what_was_withdrawn_from_a_sub_agent_gives_back_that_part() {
+        let parent = network(&["*.a.org"]);
+        let mut own = Network { withdrawn: Some(Box::default()), ..parent.clone() };
+        own.withdraw(&parent).and_then(|()| own.add(network(&["docs.a.org"]))).unwrap();
+        own.follow(&parent);
+        assert_eq!(own.allow, network(&["docs.a.org"]).allow);
     }
 
     #[test]

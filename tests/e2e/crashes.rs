@@ -99,13 +99,16 @@ fn a_full_target_disk_changes_nothing_and_the_commit_can_be_repeated() {
 }
 
 #[test]
-fn a_task_whose_project_went_during_a_commit_can_be_discarded() {
-    let world = World::new();
-    world.sh("echo old | tee gone $(seq 5000) >/dev/null").ok();
-    world.inside("rm gone; echo new | tee * >/dev/null").ok();
-    let pid = world.broker_pid().unwrap().as_raw_nonzero();
-    world.sh(&format!("spawn fails '' leasefs commit t; timeout 60 bash -c 'until test ! -e gone; do :; done; kill -9 {pid}'; join
-        cd ..; mv project moved; trap 'mv moved project' EXIT; leasefs discard t")).ok();
+fn a_commit_whose_project_went_away_is_finished_on_its_return_or_discarded() {
+    for (meanwhile, afterwards) in [("ls", "leasefs diff t | is ''; cat * | uniq | is new"), ("discard t", ":")] {
+        let world = World::new();
+        world.sh("echo old | tee gone $(seq 5000) >/dev/null").ok();
+        world.inside("rm gone; echo new | tee * >/dev/null").ok();
+        let pid = world.broker_pid().unwrap().as_raw_nonzero();
+        world.sh(&format!("spawn fails '' leasefs commit t; timeout 60 bash -c 'until test ! -e gone; do :; done; kill -9 {pid}'; join
+            ls $LEASEFS_HOME/tasks/*/commit.ready; cd ..; mv project moved; trap 'mv moved project' EXIT; leasefs {meanwhile}")).ok();
+        world.sh(afterwards).ok();
+    }
 }
 
 #[test]

@@ -268,9 +268,9 @@ fn a_freeze_cuts_access_until_a_thaw_and_harms_no_command() {
 #[test]
 fn a_damaged_task_keeps_no_other_from_being_revoked() {
     let world = World::new();
-    world
-        .sh("leasefs grant --name a; leasefs grant --name b; leasefs stop
-        sqlite3 $LEASEFS_HOME/state.db \"update tasks set token = 'x' where name = 'a'\"
+    world.sh("leasefs grant --name a; leasefs grant --name b >../b; leasefs delegate --token-file ../b --name sub >../sub
+        leasefs run --token-file ../sub -- true; leasefs stop
+        sqlite3 $LEASEFS_HOME/state.db \"update tasks set token = 'x' where name != 'b'\"
         fails 'task a' leasefs revoke --all; leasefs show b | grep revoked")
         .ok();
 }

@@ -176,6 +176,6 @@ fn a_secret_that_is_added_to_cargos_config_later_is_not_served() {
     world
         .sh("mkdir -p ~/.cargo/bin; echo '[build]' >~/.cargo/config.toml; leasefs grant --name t >$WORLD/token
         show() { leasefs run --token-file $WORLD/token -- cat ~/.cargo/config.toml; }
-        show | is '[build]'; echo 'token = 1' >>~/.cargo/config.toml; fails denied show")
+        show | is '[build]'; echo 'token = 1' >>~/.cargo/config.toml; fails 'No such file' show")
         .ok();
 }

@@ -15,6 +15,7 @@ use crate::error::{Error, Result};
 use crate::fleet::{Action, Report, Target};
 use crate::gate;
 use crate::lease::Ended;
+use crate::task::Loan;
 use crate::time::now_ms;
 
 fn target(call: &Call, target: Option<v1::Target>) -> Result<Target> {
@@ -49,7 +50,7 @@ pub fn amend(call: &Call, request: v1::AmendRequest) -> Result<v1::AmendResponse
 }
 
 pub fn lend_credential(call: &Call, request: v1::LendCredentialRequest) -> Result<v1::LendCredentialResponse> {
-    let v1::LendCredentialRequest { task, name, hosts, header, value, unless_configured } = request;
+    let v1::LendCredentialRequest { task, name, hosts, header, value, unless_configured, for_one_run } = request;
     if unless_configured && call.credentials.contains_key(&name) {
         return Ok(v1::LendCredentialResponse {});
     }
@@ -62,7 +63,7 @@ pub fn lend_credential(call: &Call, request: v1::LendCredentialRequest) -> Resul
         )));
     }
     task.grant().record(&call.audit, Entry::new(Kind::Grant, "lend").with_detail(&name))?;
-    task.loans.lock().insert(name, credential.into());
+    task.loans.lock().insert(name, Loan { credential: credential.into(), for_one_run });
     Ok(v1::LendCredentialResponse {})
 }
 

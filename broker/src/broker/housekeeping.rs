@@ -98,20 +98,19 @@ mod tests {
     use super::*;
     use crate::credential::Described;
     use crate::state::StateFolder;
+    use crate::task::Loan;
 
     #[test]
     fn a_loan_outlasts_idleness_until_its_task_ends() {
         let (state, project) = (tempfile::tempdir().unwrap(), tempfile::tempdir().unwrap());
         let broker = Broker::open(StateFolder::open(state.path()).unwrap(), Default::default()).unwrap();
         let request = GrantRequest { directory: project.path().display().to_string(), ..Default::default() };
-        let loan = Described {
-            hosts: vec!["site.test".into()],
-            header: None,
-            value: "Bearer 0123456789".into(),
-            variable: None,
-        };
-        broker.grant(&request).unwrap().task.loans.lock().insert("site".into(), Arc::new(loan.try_into().unwrap()));
-        broker.grant(&request).unwrap();
+        for for_one_run in [false, true] {
+            let value = "Bearer 0123456789".into();
+            let described = Described { hosts: vec!["site.test".into()], header: None, value, variable: None };
+            let loan = Loan { credential: Arc::new(described.try_into().unwrap()), for_one_run };
+            broker.grant(&request).unwrap().task.loans.lock().insert("site".into(), loan);
+        }
 
         broker.unload_tasks_idle_for(Duration::ZERO);
         assert_eq!(Vec::from_iter(broker.loaded_tasks().iter().map(|task| task.credential("site").is_some())), [true]);

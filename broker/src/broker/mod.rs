@@ -173,9 +173,10 @@ impl Broker {
         self.loaded.lock().values().map(|(task, _)| task.clone()).collect()
     }
 
-    /// The tasks that were delegated from this one, each after its parent.
+    /// The tasks that were delegated from this one, each after its parent. A damaged one has no access, and is left out.
     pub fn delegates(&self, task: &Task) -> Result<Vec<Arc<Task>>> {
-        self.existing(self.gate.database.delegates(&task.id)?)
+        let delegates = self.gate.database.delegates(&task.id)?.into_iter().map(|name| self.task(&name));
+        delegates.filter(|task| !matches!(task, Err(Error::NoTask(_) | Error::Failed { .. }))).collect()
     }
 
     /// Puts on the meters all that draws on the same quotas as `task`, but for the task itself.

@@ -35,23 +35,24 @@ impl Gate {
     fn recover_folders(&self, work: &mut Work) -> Result<()> {
         let mounts = work.authored_mounts();
         let _turn = self.turns.take_here(&mounts);
-        // Such a task does not open, and must still be able to be discarded.
-        let is_homeless =
-            mounts.iter().map(|mount| Path::new(&mount.store)).any(|store| store.is_absolute() && !store.exists());
-        let Some(receipt) = intent::recover(work, &self.database)? else {
-            let is_due = undoing::BEGUN.is_in(&work.task.folder) && !is_homeless;
-            let Some(reviewed) = is_due.then(|| Reviewed::of(work)).transpose()? else { return Ok(()) };
-            return undoing::call_off(work, &mut reviewed.lock());
-        };
-        upload::PLAN.remove(work)?;
-        record_landing(work, &receipt);
-        if !is_homeless {
-            let reviewed = Reviewed::of(work)?;
-            let mut workspaces = reviewed.lock();
-            let mut changes = reviewed.freeze(&mut workspaces, &Selection::default())?;
-            changes.mounts.iter_mut().for_each(|mount| mount.changes.clear());
-            settle(&mut workspaces, &changes, false)?;
+        let landed = intent::recover(work, &self.database)?;
+        if landed.is_some() {
+            upload::PLAN.remove(work)?;
         }
+        // The rest waits for a folder that is away. Meanwhile the task does not open, but can be discarded.
+        let is_away = |store: &Path| store.is_absolute() && !store.exists();
+        if mounts.iter().any(|mount| is_away(mount.store.as_ref()))
+            || (landed.is_none() && !undoing::BEGUN.is_in(&work.task.folder))
+        {
+            return Ok(());
+        }
+        let reviewed = Reviewed::of(work)?;
+        let mut workspaces = reviewed.lock();
+        let Some(receipt) = landed else { return undoing::call_off(work, &mut workspaces) };
+        record_landing(work, &receipt);
+        let mut changes = reviewed.freeze(&mut workspaces, &Selection::default())?;
+        changes.mounts.iter_mut().for_each(|mount| mount.changes.clear());
+        settle(&mut workspaces, &changes, false)?;
         undoing::BEGUN.remove(work).and_then(|()| intent::close(work))
     }
 

@@ -145,17 +145,8 @@ impl<'a> History<'a> {
         if let Some(path) = index.forbidden {
             return Ok(Err(path));
         }
-        disk::create_private_folder(&self.repacked_folder().join("pack"))?;
-        let lock = disk::private_file().open(self.cache.join("lock"))?;
-        lock.lock()?;
-        lock.set_modified(std::time::SystemTime::now())?;
+        let (_lock, saved, mut lendable) = self.choose_cache(tips, judge)?;
         let saved_path = self.cache.join("lendable");
-        let saved = if_present(fs::read(&saved_path))?.unwrap_or_default();
-        let mut lendable: Lendable = postcard::from_bytes(&saved).unwrap_or_default();
-        if self.holds_too_much(&lendable, tips, judge)? {
-            lendable = Lendable::default();
-            fs::remove_file(&saved_path)?;
-        }
         let known = lendable.objects.len();
 
         let needed = self.walk(tips, &lendable.walked, judge)?;
@@ -182,6 +173,23 @@ impl<'a> History<'a> {
             fs::rename(saved_path.with_extension("draft"), saved_path)?;
         }
         Ok(Ok(lendable))
+    }
+
+    /// Locks the first that holds nothing too much. None is emptied, since running tasks may use it.
+    fn choose_cache(&mut self, tips: &[String], judge: Judge) -> io::Result<(File, Vec<u8>, Lendable)> {
+        let mut generation = 0;
+        loop {
+            self.cache.set_extension(generation.to_string());
+            disk::create_private_folder(&self.repacked_folder().join("pack"))?;
+            let lock = disk::private_file().open(self.cache.join("lock"))?;
+            lock.lock()?;
+            let saved = if_present(fs::read(self.cache.join("lendable")))?.unwrap_or_default();
+            let lendable = postcard::from_bytes(&saved).unwrap_or_default();
+            if !self.holds_too_much(&lendable, tips, judge)? {
+                return lock.set_modified(std::time::SystemTime::now()).map(|()| (lock, saved, lendable));
+            }
+            generation += 1;
+        }
     }
 
     /// Whether earlier tasks were lent what is hidden by now, or a secret that `tips` do not lead to.

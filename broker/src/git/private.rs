@@ -94,7 +94,7 @@ impl GitFolders {
                 self.settings.borrow(store, &repository, &private.origin.refs, private.seed.path(), &mut judge)
             })?
         {
-            loan.lendable = renewed.lendable;
+            *loan = renewed;
         }
         let is_lent = number == 0 || loan.lendable.lends(&path) == Some(true);
         Ok(if is_lent { Route::Inside { folder, path } } else { Route::Hidden })

@@ -34,6 +34,11 @@ const KERNEL_TIME: Duration = Duration::from_secs(10);
 
 type Credentials = BTreeMap<String, Arc<Credential>>;
 
+pub struct Loan {
+    pub credential: Arc<Credential>,
+    pub for_one_run: bool,
+}
+
 /// A task's row, with the claims of its token once they have verified.
 #[derive(Clone)]
 pub struct Grant {
@@ -83,7 +88,7 @@ pub struct Task {
     /// The config's.
     credentials: Arc<Credentials>,
     /// Those that were lent to it, which are kept nowhere else.
-    pub loans: Mutex<Credentials>,
+    pub loans: Mutex<BTreeMap<String, Loan>>,
     /// What it and its delegates have sent and received, once a sandbox has asked.
     pub traffic: AtomicU64,
     /// Rung when its lease or its rules have changed.
@@ -147,13 +152,14 @@ impl Task {
 
     /// One that was lent to it or to a task that it was delegated from, else the config's.
     pub fn credential(&self, name: &str) -> Option<Arc<Credential>> {
-        let lent = self.lineage().find_map(|task| task.loans.lock().get(name).cloned());
+        let lent = self.lineage().find_map(|task| Some(task.loans.lock().get(name)?.credential.clone()));
         lent.or_else(|| self.credentials.get(name).cloned())
     }
 
     /// Whether it still has a use for something that is kept in memory only.
     pub fn relies_on_memory(&self) -> bool {
-        !self.lease.is_over() && (!self.loans.lock().is_empty() || self.subject.is_counting())
+        !self.lease.is_over()
+            && (self.loans.lock().values().any(|loan| !loan.for_one_run) || self.subject.is_counting())
     }
 
     pub fn check_is_not_evidence(&self) -> Result<()> {

@@ -243,7 +243,7 @@ impl Workspace {
         Ok(())
     }
 
-    pub(super) fn withdraw_entries(&mut self, folder: Ino) -> FsResult<()> {
+    pub(super) fn take_out_entries(&mut self, folder: Ino) -> FsResult<()> {
         let entries: Vec<(Name, Ino)> =
             self.overlay.node(folder)?.entries.iter().map(|(name, ino)| (name.clone(), ino)).collect();
         for (name, child) in entries {
@@ -257,7 +257,7 @@ impl Workspace {
 
     /// Takes away what followed the store. A folder stays if the task has something in it.
     fn take_out(&mut self, folder: Ino, name: &Name, ino: Ino) -> FsResult<bool> {
-        self.withdraw_entries(ino)?;
+        self.take_out_entries(ino)?;
         let node = self.overlay.node(ino)?;
         if !node.entries.is_empty() {
             return Ok(false);

@@ -22,7 +22,7 @@ impl Workspace {
         for folder in looked_into {
             if self.overlay.node(folder).is_ok() && !self.barred.contains(&folder) && self.rescan(folder).is_err() {
                 // What cannot be checked against the new rules must not stay.
-                self.withdraw_entries(folder)?;
+                self.take_out_entries(folder)?;
                 self.overlay.cached_mut(folder)?.listed = false;
             }
         }
@@ -75,7 +75,7 @@ impl Workspace {
             // Emptying one folder may have taken another away.
             if let Ok(node) = self.overlay.cached_mut(ino) {
                 node.listed = false;
-                self.withdraw_entries(ino)?;
+                self.take_out_entries(ino)?;
             }
         }
         for (folder, name) in self.concealed.symmetric_difference(&was_concealed).cloned().collect::<Vec<_>>() {

@@ -140,7 +140,8 @@ fn equip(client: &mut Client, task: &Task, args: &RunArgs, outfit: &mut Outfit) 
     }
     for credential in outfit.credentials.drain(..) {
         let unless_configured = args.profile.iter().all(|profile| profile.needs().name != credential.name);
-        let request = LendCredentialRequest { task: task.name.clone(), unless_configured, ..credential };
+        let request =
+            LendCredentialRequest { task: task.name.clone(), unless_configured, for_one_run: true, ..credential };
         client.call(async |broker| broker.lend_credential(request).await)?;
     }
     Ok(task)

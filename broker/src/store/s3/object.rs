@@ -39,7 +39,6 @@ impl Client {
         object
     }
 
-    /// The present version, with its details.
     async fn ask_about(&self, key: &Key) -> Result<GetResult, Fault> {
         let ask = || async { Ok(self.s3.get_opts(key, GetOptions { head: true, ..GetOptions::default() }).await?) };
         self.retry(0, ask).await
@@ -52,6 +51,7 @@ impl Client {
         Ok(headers.map(|(name, value)| (name.clone(), value.clone())).collect())
     }
 
+    /// The present version, with its details.
     pub async fn head(&self, key: &Key) -> Result<Option<Arc<Object>>, Fault> {
         let GetResult { meta, attributes, .. } = match self.ask_about(key).await {
             Err(Fault::Mismatch) => return Ok(None),
