@@ -168,6 +168,51 @@ fn losing_any_one_etcd_member_interrupts_nobody() {
 }
 
 #[test]
+fn a_revoke_outwaits_a_broker_whose_lease_etcd_ended_early() {
+    let hosts = Hosts::start("echo 1 >file", "");
+    let [a, b, c] = &hosts.worlds;
+    hosts.grant(b, "u", "");
+    hosts.grant(c, "t", "");
+    let mounted = c.mount();
+    hosts.end_leases_early();
+    a.sh("leasefs revoke u").exits(0).says("u on b");
+    comes_to_list(a, "^t +mounted");
+    hosts.taps.iter().for_each(|tap| tap.cut(true));
+    hosts.end_leases_early();
+    a.sh("leasefs revoke t").exits(0).says("t on c");
+    assert!(std::fs::read(mounted.at.join("file")).is_err());
+    hosts.taps.iter().for_each(|tap| tap.cut(false));
+}
+
+#[test]
+fn a_commit_keeps_its_turn_when_etcd_ends_its_lease_early() {
+    let hosts = Hosts::start("echo 1 >file", "");
+    let [a, b, _] = &hosts.worlds;
+    let spoiler = Spoiler::to(hosts.server.port);
+    a.sh(&format!("sed -i s/:{}/:{}/ $LEASEFS_HOME/config.toml", hosts.server.port, spoiler.port)).ok();
+    for (world, task) in [(a, "first"), (b, "second")] {
+        hosts.grant(world, task, "");
+        world.run(&format!("--name {task}"), &format!("echo 1 >{task}")).ok();
+    }
+    let ((held, is_held), (release, released)) = (mpsc::channel(), mpsc::channel::<()>());
+    spoiler.plan(move |_, line| {
+        if line.starts_with("PUT /bucket/top/first") && held.send(()).is_ok() {
+            released.recv().ok();
+        }
+        Mishap::None
+    });
+    let commit = |world: &World, task| world.command(&format!("leasefs commit {task}")).stdout(Stdio::null()).spawn();
+    let mut first = commit(a, "first").unwrap();
+    is_held.recv().unwrap();
+    hosts.end_leases_early();
+    let mut second = commit(b, "second").unwrap();
+    let while_held = hosts.server.look("sleep 1.5; ls");
+    drop(release);
+    assert!([first.wait(), second.wait()].into_iter().all(|status| status.unwrap().success()));
+    assert_eq!((&*while_held, &*hosts.server.look("ls")), ("file", "file\nfirst\nsecond"));
+}
+
+#[test]
 fn a_label_follows_a_copy_to_another_host() {
     let rules = "[labels]\ndata = ['s3://bucket/top/customers/']\nplans = ['s3://bucket/top/plan']
         [[rule]]\nname = 'leak'\nwhen = 'read-with-network'\nlabel = 'data'\nthen = 'freeze'

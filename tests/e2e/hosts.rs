@@ -71,6 +71,16 @@ impl Hosts {
             .ok();
     }
 
+    /// As a leader does that wakes from a stall.
+    pub fn end_leases_early(&self) {
+        let api = format!("curl -s 127.0.0.1:{}/v3/lease", self.ports[0]);
+        let each = format!(r#"{api}/revoke -d "{{\"ID\": $id}}" | grep revision"#);
+        self.server
+            .world
+            .sh(&format!(r#"ids=$({api}/leases -d {{}} | grep -oP 'ID":"\K\d+'); for id in $ids; do {each}; done"#))
+            .ok();
+    }
+
     /// Grants a task all of the bucket.
     #[track_caller]
     pub fn grant(&self, world: &World, task: &str, top: &str) {

@@ -122,6 +122,12 @@ impl Etcd {
         self.transact(&Transaction { then: steps, ..Default::default() })
     }
 
+    /// What is under each key, all at one moment.
+    pub fn get_each<const N: usize>(&self, keys: [&str; N]) -> Result<[Vec<Pair>; N]> {
+        let found = self.run(keys.map(|key| self.get(key)).into())?;
+        found.try_into().map_err(|_| Error::Fleet("its answer made no sense".into()))
+    }
+
     pub fn list(&self, key: impl AsRef<[u8]>) -> Result<Vec<Pair>> {
         self.list_from(key.as_ref(), 0)
     }
@@ -169,14 +175,14 @@ impl Etcd {
         renewed.map(|LeaseHeld { seconds, .. }| seconds > 0)
     }
 
-    /// One try, since it ends by itself anyway.
-    pub fn end_lease(&self, id: i64) {
+    /// One try, since it ends by itself anyway. Says whether etcd answered.
+    pub fn end_lease(&self, id: i64) -> bool {
         let mut client = LeaseClient::new(self.members[self.preferred.load(Ordering::Relaxed)].clone());
         RUNTIME
             .block_on(async {
                 tokio::time::timeout(FIRST_TRY_TIME, client.lease_revoke(request(LeaseNamed { id }))).await
             })
-            .ok();
+            .is_ok_and(|answer| answer.err().is_none_or(|status| status.code() == Code::NotFound))
     }
 
     /// Calls `ring` when something under `key` may have changed. It listens to every member, so

@@ -61,9 +61,9 @@ impl Fleet {
                 orders.iter().flat_map(|order| [order.key.clone(), format!("answers/{}/", last_part(order)).into()]);
             self.etcd.run(keys.map(|key| self.etcd.delete(key)).collect())?;
         }
-        let present: Vec<_> = self.etcd.list("present/")?.iter().map(last_part).collect();
+        let standing = self.standing()?;
         for (member, applied) in members.into_iter().zip(applied) {
-            if !present.contains(&last_part(&member))
+            if !standing.contains_key(&last_part(&member))
                 && open.iter().filter(|order| order.created > applied).count() > MAX_MISSED_ORDERS
             {
                 self.etcd.run_if(

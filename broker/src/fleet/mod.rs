@@ -1,16 +1,17 @@
 //! What the brokers of several hosts share, through etcd.
 //!
 //! Each broker keeps its own database, and no file operation asks etcd. What must hold everywhere
-//! goes out as an [`Order`], which every broker applies in turn. A broker is *in touch* while its
-//! etcd lease lasts and it has applied every order from before it last renewed that. Only then do its
-//! tasks have access. So once an order has been answered by all who hold a lease, it holds everywhere.
+//! goes out as an [`Order`], which every broker applies in turn. A broker is *in touch* while its last
+//! renewal is good and it has applied every order from before that. Only then do its tasks have access.
+//! So once an order has been answered by all who have a [tenure](presence), it holds everywhere.
 //!
 //! | Key | Value | Lasts |
 //! |---|---|---|
 //! | `members/BROKER` | Its host, an id, and the revision up to which it has applied the orders | |
 //! | `present/BROKER` | | as the lease |
+//! | `tenures/BROKER` | The seconds for which its renewals are good | until it can have no access |
 //! | `orders/ID`, `answers/ID/BROKER` | An order, and what it did on a host | until all have applied it |
-//! | `turns/BROKER/ID` | The stores that a commit wants. Its revision is the fencing number | as the lease |
+//! | `turns/BROKER/ID` | The stores that a commit wants. Its revision is the fencing number | as the tenure |
 //! | `tasks/NAME` | Its broker, and its description | |
 //! | `keys/ID/TRUST`, `labels/PATH\0LABEL`, `touches/PATH\0WORKFLOW` | What a broker that joins has to know | |
 //! | `checkpoints/BROKER` | The latest checkpoint of its audit record | |
@@ -21,14 +22,14 @@ mod etcd;
 mod facts;
 mod members;
 mod orders;
+mod presence;
 mod roster;
 mod settings;
 mod turns;
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicI64, Ordering};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use leasefs_proto::etcd::Pair;
 use parking_lot::{Condvar, Mutex};
@@ -41,11 +42,10 @@ pub use settings::Settings;
 pub use turns::Turn;
 
 use self::etcd::Etcd;
+use self::presence::{Absences, Held};
 use crate::error::{Doing, Error, Result};
-use crate::lease::{Contact, Deadline, Moment};
+use crate::lease::Contact;
 
-/// A broker counts its lease as ended this much before etcd may.
-const MARGIN: Duration = Duration::from_millis(500);
 /// How long a call waits for a broker that has just started, or has just lost touch.
 const JOINING_TIME: Duration = Duration::from_secs(3);
 
@@ -55,8 +55,9 @@ pub struct Fleet {
     id: String,
     pub host: String,
     pub lease_time: Duration,
-    /// 0 before the first.
-    lease: AtomicI64,
+    held: Mutex<Held>,
+    absences: Mutex<Absences>,
+    started: Instant,
     pub contact: Arc<Contact>,
     /// Rung when there may be new orders.
     pub orders_bell: Arc<Bell>,
@@ -113,7 +114,9 @@ impl Fleet {
             id,
             host: settings.host(),
             lease_time: settings.lease(),
-            lease: 0.into(),
+            held: Mutex::default(),
+            absences: Mutex::default(),
+            started: Instant::now(),
             contact: Arc::default(),
             orders_bell,
             roster_bell: Bell::default(),
@@ -122,32 +125,6 @@ impl Fleet {
             unsent: state.join("unsent"),
             member_id: Mutex::default(),
         }))
-    }
-
-    /// Renews the lease, or takes a new one. Returns until when that keeps the broker in touch,
-    /// once it has applied the orders that it finds afterwards.
-    pub fn renew(&self) -> Result<Deadline> {
-        let (start, lease) = (Moment::now(), self.lease.load(Ordering::SeqCst));
-        if lease == 0 || !self.etcd.renew_lease(lease)? {
-            let lease = self.etcd.grant_lease(self.lease_time)?;
-            self.etcd.run(vec![self.etcd.put(format!("present/{}", self.id), [], lease)])?;
-            self.lease.store(lease, Ordering::SeqCst);
-        }
-        let (present, lease) = (self.etcd.list(format!("present/{}", self.id))?, self.lease.load(Ordering::SeqCst));
-        if present.iter().any(|broker| broker.lease != lease) {
-            // Each would take the other's progress through the orders for its own.
-            self.contact.end();
-            return Err(Error::Fleet(
-                "another broker has joined with a copy of this state folder; give each a new one".into(),
-            ));
-        }
-        self.sweep_turns()?;
-        Ok(Deadline::new(start, self.lease_time - MARGIN))
-    }
-
-    /// Call it once no task has access any more, so that nobody waits for this broker.
-    pub fn give_up_lease(&self) {
-        self.etcd.end_lease(self.lease.swap(0, Ordering::SeqCst));
     }
 
     pub fn check_is_in_touch(&self) -> Result<()> {

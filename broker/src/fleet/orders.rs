@@ -1,7 +1,6 @@
 //! Gives orders to the other brokers, and finds those that this one has not applied.
 
 use std::collections::BTreeMap;
-use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
 use leasefs_proto::etcd::{Pair, Step};
@@ -106,40 +105,34 @@ impl Fleet {
         self.etcd.run_if(&key, 0, facts).map(drop)
     }
 
-    /// Returns when every other broker has answered, or has lost its lease. With the answers come
-    /// the ids of the brokers that gave them.
+    /// Returns when every other broker has answered, or can give no access until it has applied the
+    /// order. With the answers come the ids of the brokers that gave them.
     pub(super) fn collect(&self, order: &str) -> Result<BTreeMap<String, Report>> {
-        let deadline = Instant::now() + self.lease_time + WORKING_TIME;
-        let (mut answers, mut pause, mut awaited) = (BTreeMap::new(), Duration::from_millis(2), None::<Vec<Pair>>);
+        let (start, mut pause, mut awaited) = (Instant::now(), Duration::from_millis(2), self.standing()?);
+        // One that comes back later applies the order before it gives any access.
+        awaited.remove(&self.id);
+        let mut answers = BTreeMap::new();
         loop {
-            let found = self.etcd.run(vec![
-                self.etcd.get(format!("answers/{order}/")),
-                self.etcd.get("present/"),
-                self.etcd.get("members/"),
-            ])?;
-            let [given, present, members] = &found[..] else {
-                return Err(Error::Fleet("its answer made no sense".into()));
-            };
-            answers.extend(
-                given.iter().map(|answer| (last_part(answer), Report::decode(&*answer.value).unwrap_or_default())),
-            );
-            // One that comes back later applies the order before it gives any access.
-            let awaited = awaited.get_or_insert_with(|| present.clone());
-            awaited.retain(|broker| {
-                last_part(broker) != self.id
-                    && !answers.contains_key(&last_part(broker))
-                    && present.iter().any(|now| (&now.key, now.created) == (&broker.key, broker.created))
-            });
+            let given = self.etcd.list(format!("answers/{order}/"))?;
+            let report = |answer: &Pair| (last_part(answer), Report::decode(&*answer.value).unwrap_or_default());
+            answers.extend(given.iter().map(report));
+            awaited.retain(|broker, _| !answers.contains_key(broker));
+            if !awaited.is_empty() {
+                let standing = self.standing()?;
+                awaited.retain(|broker, then| {
+                    standing.get(broker).is_some_and(|now| {
+                        let has_its_lease = now.present_since.is_some() && now.present_since == then.present_since;
+                        has_its_lease || start.elapsed() < then.lease_time
+                    })
+                });
+            }
             if awaited.is_empty() {
                 return Ok(answers);
             }
-            if Instant::now() > deadline {
-                let is_late = |member: &&Pair| awaited.iter().any(|broker| last_part(broker) == last_part(member));
-                let hosts = members
-                    .iter()
-                    .filter(is_late)
-                    .map(|member| Ok(decode::<Member>(member)?.host))
-                    .collect::<Result<Vec<_>>>()?;
+            if start.elapsed() > self.lease_time + WORKING_TIME {
+                let mut late = self.etcd.list("members/")?;
+                late.retain(|member| awaited.contains_key(&last_part(member)));
+                let hosts = late.iter().map(|member| Ok(decode::<Member>(member)?.host)).collect::<Result<Vec<_>>>()?;
                 return Err(Error::Fleet(format!("these hosts have not answered: {}", hosts.join(", "))));
             }
             std::thread::sleep(pause);
@@ -217,7 +210,10 @@ impl Fleet {
     }
 
     pub fn answer(&self, order: &str, report: &Report) -> Result<()> {
-        let key = format!("answers/{order}/{}", self.id);
-        self.etcd.run(vec![self.etcd.put(key, report.encode_to_vec(), self.lease.load(Ordering::SeqCst))]).map(drop)
+        let key = format!("orders/{order}");
+        let answer = self.etcd.put(format!("answers/{order}/{}", self.id), report.encode_to_vec(), 0);
+        // Nothing would delete an answer to an order that is gone.
+        let Some(given) = self.etcd.list(&key)?.pop() else { return Ok(()) };
+        self.etcd.run_if(&key, given.modified, vec![answer]).map(drop)
     }
 }
