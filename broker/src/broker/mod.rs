@@ -6,6 +6,7 @@ mod copies;
 mod evidence;
 mod grants;
 mod housekeeping;
+mod implicit;
 mod keys;
 mod names;
 mod resolve;
