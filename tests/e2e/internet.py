@@ -111,6 +111,13 @@ class Handler(SimpleHTTPRequestHandler):
 
     def do_CONNECT(self):
         self.note()
+        if self.path.endswith(":22"):
+            self.wfile.write(b"HTTP/1.1 200 OK\r\n\r\nfirst word")
+            self.close_connection = True
+            return
+        if not self.path.endswith(":443"):
+            self.reply(403, "not that port")
+            return
         self.wfile.write(b"HTTP/1.1 200 OK\r\n\r\n")
         server = socket.create_connection(("127.0.0.1", 443))
         threading.Thread(target=pump, args=(self.connection, server)).start()

@@ -178,6 +178,9 @@ fn the_hosts_own_proxy_is_used() {
             && proxied.iter().all(|line| line.contains("Basic dXNlcjp3b3Jk")),
         "{proxied:?}"
     );
+    let script = "curl -sSp telnet://site.test:22 -x $https_proxy | is 'first word'
+        fails 502 curl -sS https://site.test:8443/";
+    internet.world.run("--allow-host site.test:22 --allow-host site.test:8443", script).ok();
 }
 
 #[test]

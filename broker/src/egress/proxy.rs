@@ -21,7 +21,6 @@ use hyper_util::rt::TokioIo;
 use leasefs_schema::network::Destination;
 use parking_lot::Mutex;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
-use tokio::net::TcpStream;
 
 use super::mask::Mask;
 use super::pass::{Metered, Pass, splice};
@@ -100,7 +99,7 @@ async fn relay(
     pass: &Pass,
     to: &Destination,
     mut client: impl AsyncRead + AsyncWrite + Unpin,
-    mut server: TcpStream,
+    mut server: upstream::Stream,
 ) -> io::Result<()> {
     let (mut first, mut greeting) = (Vec::with_capacity(4096), Vec::with_capacity(4096));
     // In some protocols the server speaks first.

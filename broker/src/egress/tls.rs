@@ -8,8 +8,7 @@ use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, DnType, IsCa, 
 use rustls::pki_types::{CertificateDer, PrivatePkcs8KeyDer, ServerName};
 use rustls::server::Acceptor;
 use rustls::{ClientConfig, RootCertStore, ServerConfig};
-use tokio::io::{AsyncRead, AsyncReadExt};
-use tokio::net::TcpStream;
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite};
 use tokio_rustls::{TlsAcceptor, TlsConnector};
 
 pub const HANDSHAKE_RECORD: u8 = 22;
@@ -30,7 +29,10 @@ static CONNECTOR: LazyLock<TlsConnector> = LazyLock::new(|| {
     Arc::new(builder.expect("ring has those versions").with_root_certificates(roots).with_no_client_auth()).into()
 });
 
-pub async fn connect(host: &str, stream: TcpStream) -> io::Result<tokio_rustls::client::TlsStream<TcpStream>> {
+pub async fn connect<S: AsyncRead + AsyncWrite + Unpin>(
+    host: &str,
+    stream: S,
+) -> io::Result<tokio_rustls::client::TlsStream<S>> {
     CONNECTOR.connect(ServerName::try_from(host.to_owned()).map_err(io::Error::other)?, stream).await
 }
 

@@ -5,16 +5,20 @@ use std::net::SocketAddr;
 use std::sync::LazyLock;
 use std::time::Duration;
 
+use bytes::Bytes;
 use futures_util::FutureExt;
-use http::header::PROXY_AUTHORIZATION;
-use http::{HeaderValue, StatusCode};
+use http::header::{HOST, PROXY_AUTHORIZATION};
+use http::{HeaderValue, Request};
+use http_body_util::Empty;
 use hyper::body::Body;
 use hyper::client::conn::http1::SendRequest;
+use hyper::upgrade::Upgraded;
 use hyper_util::client::proxy::matcher::Matcher;
 use hyper_util::rt::TokioIo;
 use leasefs_schema::network::Destination;
 use tokio::io::{AsyncRead, AsyncWrite};
-use tokio::net::TcpStream;
+use tokio::net::{TcpStream, ToSocketAddrs};
+use tokio_util::either::Either;
 
 use super::permit::Permit;
 
@@ -47,8 +51,11 @@ impl From<hyper::Error> for Failure {
     }
 }
 
+/// A connection of its own, or a tunnel through the host's proxy.
+pub type Stream = Either<TcpStream, TokioIo<Upgraded>>;
+
 pub struct Upstream {
-    pub stream: TcpStream,
+    pub stream: Stream,
     /// Set if it leads to the host's proxy, which takes plain requests with these credentials.
     pub proxy: Option<Option<HeaderValue>>,
 }
@@ -71,19 +78,24 @@ pub async fn connect(permit: &Permit, to: &Destination, is_plain_http: bool) -> 
         if let Some(address) = closed.first().filter(|_| addresses.is_empty() || proxy.is_some()) {
             return Err(format!("{} is not a public address, and no rule names it literally", address.ip()).into());
         }
-        let Some(proxy) = proxy else { return Ok(Upstream { stream: first_to_answer(addresses).await?, proxy: None }) };
+        let Some(proxy) = proxy else {
+            return Ok(Upstream { stream: Either::Left(first_to_answer(addresses).await?), proxy: None });
+        };
         let (Some("http"), Some(host)) = (proxy.uri().scheme_str(), proxy.uri().host()) else {
             return Err(io::Error::other("the host's proxy is not an http:// one").into());
         };
-        let stream = TcpStream::connect((host.trim_matches(['[', ']']), proxy.uri().port_u16().unwrap_or(80))).await?;
+        let stream = dial((host.trim_matches(['[', ']']), proxy.uri().port_u16().unwrap_or(80))).await?;
         if is_plain_http {
-            return Ok(Upstream { stream, proxy: Some(proxy.basic_auth().cloned()) });
+            return Ok(Upstream { stream: Either::Left(stream), proxy: Some(proxy.basic_auth().cloned()) });
         }
         Ok(Upstream { stream: tunnel(stream, to, proxy.basic_auth()).await?, proxy: None })
     };
-    let upstream: Result<_, Failure> =
-        tokio::time::timeout(CONNECTING_TIME, connecting).await.map_err(io::Error::from)?;
-    upstream.and_then(|upstream| Ok(upstream.stream.set_nodelay(true).map(|()| upstream)?))
+    tokio::time::timeout(CONNECTING_TIME, connecting).await.map_err(io::Error::from)?
+}
+
+async fn dial(address: impl ToSocketAddrs) -> io::Result<TcpStream> {
+    let stream = TcpStream::connect(address).await?;
+    stream.set_nodelay(true).map(|()| stream)
 }
 
 async fn first_to_answer(addresses: Vec<SocketAddr>) -> io::Result<TcpStream> {
@@ -95,32 +107,22 @@ async fn first_to_answer(addresses: Vec<SocketAddr>) -> io::Result<TcpStream> {
             if index > 0 {
                 tokio::time::sleep(HEAD_START * index).await;
             }
-            TcpStream::connect(address).await
+            dial(address).await
         }
         .boxed()
     });
     futures_util::future::select_ok(tries).await.map(|(stream, _)| stream)
 }
 
-async fn tunnel(mut stream: TcpStream, to: &Destination, credentials: Option<&HeaderValue>) -> io::Result<TcpStream> {
-    use tokio::io::{AsyncReadExt, AsyncWriteExt};
-
-    let credentials =
-        credentials.and_then(|value| value.to_str().ok()).map(|value| format!("{PROXY_AUTHORIZATION}: {value}\r\n"));
-    stream
-        .write_all(format!("CONNECT {to} HTTP/1.1\r\nHost: {to}\r\n{}\r\n", credentials.unwrap_or_default()).as_bytes())
-        .await?;
-    // A byte at a time, since what follows is the destination's.
-    let mut head = Vec::new();
-    while !head.ends_with(b"\r\n\r\n") && head.len() < 16 << 10 {
-        head.push(stream.read_u8().await?);
+async fn tunnel(proxy: TcpStream, to: &Destination, credentials: Option<&HeaderValue>) -> Result<Stream, Failure> {
+    let request = Request::connect(to.to_string()).header(HOST, to.to_string());
+    let mut request = request.body(Empty::<Bytes>::new()).map_err(io::Error::other)?;
+    request.headers_mut().extend(credentials.map(|value| (PROXY_AUTHORIZATION, value.clone())));
+    let response = speak_http(proxy).await?.send_request(request).await?;
+    if !response.status().is_success() {
+        return Err(io::Error::other(format!("the host's proxy answered {}", response.status())).into());
     }
-    match head.split(|&byte| byte == b' ').nth(1).and_then(|code| StatusCode::from_bytes(code.get(..3)?).ok()) {
-        Some(status) if status.is_success() => Ok(stream),
-        status => {
-            Err(io::Error::other(format!("the host's proxy answered {}", status.unwrap_or(StatusCode::BAD_GATEWAY))))
-        }
-    }
+    Ok(Either::Right(TokioIo::new(hyper::upgrade::on(response).await?)))
 }
 
 pub async fn speak_http<B>(
