@@ -70,6 +70,39 @@ fn host_git_neither_conflicts_with_a_task_nor_is_reverted_by_it() {
 }
 
 #[test]
+fn a_running_task_keeps_its_history_however_the_host_repacks() {
+    // Git puts a pack's index in place last. The mark shows that the broker has seen what came before.
+    let slowly = "git rev-list --objects --all | git pack-objects -q $WORLD/pack >/dev/null; mv $WORLD/pack-*.pack .git/objects/pack";
+    let other_task = "leasefs run --name other -- git log >/dev/null";
+    let cases = [
+        (":", slowly.to_owned(), "mv $WORLD/pack-*.idx .git/objects/pack; git prune-packed"),
+        // For the other task, all of the pack is history.
+        (
+            "echo 2 >b; git add b; git repack -adq; git reset -q",
+            format!("git add b; git commit -qm second; {other_task}"),
+            ":",
+        ),
+        // The other task is lent a secret, so this one needs a copy in a folder of its own.
+        (
+            "echo 1 >.env; git add -f .env; git commit -q --amend -m first",
+            format!("for n in 2 1; do echo $n >.env; git commit -qam $n; done; {other_task}"),
+            "git gc -q --prune=now",
+        ),
+    ];
+    for (before, first, then) in cases {
+        let world = World::with_repository("echo 1 | tee a mark");
+        world.sh(before).ok();
+        let mut shell = world.shell();
+        shell.ask("git status; git cat-file --batch-all-objects --batch-check");
+        for (mark, step) in [("2", &*first), ("3", then)] {
+            world.sh(&format!("{step}; echo {mark} >mark")).ok();
+            shell.comes_to_see("cat mark", mark);
+        }
+        shell.comes_to_see("git log --format=%s; git show HEAD:a", "first\n1");
+    }
+}
+
+#[test]
 fn no_credential_in_the_config_is_served() {
     let world = World::with_repository("touch a");
     world

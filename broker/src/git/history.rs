@@ -245,7 +245,8 @@ impl<'a> History<'a> {
                     Ok(())
                 })?;
                 let pack = match count {
-                    _ if count == total => Pack::Whole,
+                    // A running task that was told of a copy goes on reading from one.
+                    _ if count == total && copied.is_none() => Pack::Whole,
                     _ if Some(count) == copied => continue,
                     0 => Pack::Partial { count, copy: None },
                     _ if repack => Pack::Partial { count, copy: Some(self.repack(&wanted)?) },

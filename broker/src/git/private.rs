@@ -30,6 +30,7 @@ pub enum Route {
 pub struct GitFolders {
     pub settings: GitSettings,
     opened: FxHashMap<RelPath, Private>,
+    repacked: Vec<RelPath>,
 }
 
 /// Splits a path at its first `.git`, into the work tree and the path inside the git folder.
@@ -49,12 +50,17 @@ fn split_lent(inside: &RelPath) -> Option<(usize, RelPath)> {
 
 impl GitFolders {
     pub fn new(settings: GitSettings) -> Self {
-        Self { settings, opened: FxHashMap::default() }
+        Self { settings, opened: FxHashMap::default(), repacked: Vec::new() }
     }
 
     pub fn set_rules(&mut self, rules: String) {
         self.settings.rules = rules;
         self.opened.clear();
+    }
+
+    /// The lent folders of packs that may show other files than before, though the host told of none.
+    pub fn take_repacked(&mut self) -> Vec<RelPath> {
+        std::mem::take(&mut self.repacked)
     }
 
     pub fn is_lent(path: &RelPath) -> bool {
@@ -95,6 +101,8 @@ impl GitFolders {
             })?
         {
             *loan = renewed;
+            let packs = |number| work_tree.join_path(&RelPath::new(format!(".git/{LENT}/{number}/pack").as_bytes())?);
+            self.repacked.extend((0..loan.folders.len()).flat_map(packs));
         }
         let is_lent = number == 0 || loan.lendable.lends(&path) == Some(true);
         Ok(if is_lent { Route::Inside { folder, path } } else { Route::Hidden })

@@ -49,6 +49,9 @@ impl Workspace {
         for folder in changed_folders {
             self.refresh_folder_itself(folder).ok();
         }
+        let repacked = self.source.git.take_repacked();
+        let known: Vec<Ino> = repacked.iter().filter_map(|path| Some(self.overlay.find(path)?.0)).collect();
+        known.into_iter().for_each(|folder| self.poll(folder));
     }
 
     /// The folders that have to be polled, for want of a watch.
