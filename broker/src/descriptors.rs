@@ -1,4 +1,4 @@
-//! One bounded cache of open files for the whole broker, so that no task can use up its descriptors.
+//! Bounds the files that the whole broker keeps open, so that no task can use up its descriptors.
 
 use std::fs::File;
 use std::io;
@@ -8,16 +8,25 @@ use std::sync::{Arc, LazyLock};
 use hashlink::LruCache;
 use parking_lot::Mutex;
 use rustix::process::{Resource, getrlimit};
+use tokio::sync::{Semaphore, SemaphorePermit};
 
 /// A large descriptor table costs a stall each time that it doubles, and buys little.
-const MAX_OPEN: u64 = 512;
+const MAX_CACHED: u64 = 512;
+const MAX_SPARED: u64 = 16_384;
 
 type Cache = LruCache<(u64, u64), Arc<File>>;
 
-static CACHE: LazyLock<Mutex<Cache>> = LazyLock::new(|| {
-    let limit = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
-    Mutex::new(LruCache::new((limit / 4).clamp(4, MAX_OPEN) as usize))
-});
+static CACHE: LazyLock<Mutex<Cache>> = LazyLock::new(|| Mutex::new(LruCache::new(share(MAX_CACHED))));
+static SPARE: LazyLock<Semaphore> = LazyLock::new(|| Semaphore::new(share(MAX_SPARED)));
+
+fn share(most: u64) -> usize {
+    (getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX) / 4).clamp(4, most) as usize
+}
+
+/// Leave to keep one descriptor open outside the cache.
+pub fn spare() -> Option<SemaphorePermit<'static>> {
+    SPARE.try_acquire().ok()
+}
 
 /// One owner's share of the cache, closed when it is dropped.
 pub struct Descriptors {

@@ -1,7 +1,11 @@
 //! Every operation against every class of path, and the races around a commit.
 
+use std::time::Duration;
+
+use rustix::fs::{CWD, RenameFlags, renameat_with};
+
 use crate::guest::Guest;
-use crate::world::World;
+use crate::world::{World, while_repeating};
 
 const PROGRAM: &str = include_str!("guards.py");
 
@@ -61,20 +65,36 @@ fn every_operation_meets_its_guard_over_the_relay() {
 fn a_folder_that_keeps_turning_into_a_symlink_leads_no_read_or_commit_outside() {
     let world = World::new();
     world.sh("mkdir d ../outside; for i in {1..40}; do echo plain >d/$i; echo SECRET >../outside/$i; done; ln -s $WORLD/outside ../swap; cp -a ../outside ../before").ok();
-    let swap = "import ctypes, os, time\nwhile not os.path.exists('../stop'):\n for _ in 0, 1: ctypes.CDLL(None).renameat2(-100, b'd', -100, b'../swap', 2); time.sleep(.001)";
-    let mut swapper = world.command(&format!("exec python3 -c \"{swap}\"")).spawn().unwrap();
-    let mut reads = 0;
-    for round in 0..25 {
+    let swap =
+        || renameat_with(CWD, world.project.join("d"), CWD, world.root().join("swap"), RenameFlags::EXCHANGE).unwrap();
+    let round = |round| {
         let work = format!(
             "for i in {{1..40}}; do cat d/$i || :; echo {round} >>d/$i || :; done 2>/dev/null; rm -f d/{round} 2>/dev/null || :"
         );
-        reads += world.inside(&work).exits(0).never_says("SECRET").stdout.len();
+        let read = world.inside(&work).exits(0).never_says("SECRET").stdout.len();
         world
-            .sh("leasefs diff t; for try in 1 2 3; do leasefs commit t && break; done; leasefs discard t")
-            .never_says("SECRET");
-    }
-    world.sh("touch ../stop; diff -r ../outside ../before").ok();
-    assert!(swapper.wait().unwrap().success() && reads > 0);
+            .sh("leasefs diff t || :; for try in 1 2 3; do leasefs commit t && break; done; leasefs discard t")
+            .exits(0)
+            .never_says("SECRET")
+            .never_says("os error");
+        read
+    };
+    let read: usize = while_repeating(Duration::from_millis(1), swap, || (0..25).map(round).sum());
+    world.sh("diff -r ../outside ../before; find . ../swap -name '.leasefs-*' | is ''").ok();
+    assert!(read > 0);
+}
+
+#[test]
+fn a_folder_that_moves_during_a_commit_gets_all_of_it_or_nothing() {
+    let world = World::new();
+    world.sh("mkdir d; for i in {1..2000}; do echo old >d/$i; done").ok();
+    world.inside("for i in {1..2000}; do echo new >d/$i; done").ok();
+    world
+        .sh("leasefs commit t & until compgen -G 'd/.leasefs-*' >/dev/null || ! kill -0 $!; do :; done; mv d moved
+            if wait $!; then holds=new; else test $? = 3; holds=old; fi
+            ls -A moved | wc -l | is 2000; sort -u moved/* | is $holds
+            mv moved d; leasefs commit t; sort -u d/* | is new")
+        .ok();
 }
 
 #[test]

@@ -2,8 +2,9 @@
 
 use std::io::{BufRead, BufReader};
 use std::process::Stdio;
+use std::time::Duration;
 
-use crate::world::{World, quoted};
+use crate::world::{World, quoted, while_repeating};
 
 const VIEW: &str = "find . -name .git -prune -o -type l -printf '%p>%l\\n' -o -type f -perm /100 -printf '%p*\\n' -o -type f -exec grep -H '' {} + | sort | xargs";
 
@@ -84,6 +85,17 @@ fn a_reader_gets_the_old_file_or_the_new_one() {
             assert!(versions.contains(&bytes), "{} bytes of {:?}", bytes.len(), bytes[0] as char);
         }
     });
+}
+
+#[test]
+fn a_task_goes_on_while_the_host_is_busy_in_the_root() {
+    let world = World::new();
+    world.sh("mkdir d").ok();
+    let scratch = world.project.join("scratch");
+    let churn = || std::fs::write(&scratch, "").and_then(|()| std::fs::remove_file(&scratch)).unwrap();
+    let runs = "for i in {1..80}; do leasefs run --name t -- sh -c 'echo $0 >>d/f' $i; done";
+    while_repeating(Duration::from_micros(50), churn, || world.sh(runs).ok());
+    assert_eq!(world.inside("wc -l <d/f").ok(), "80\n");
 }
 
 #[test]

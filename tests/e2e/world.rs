@@ -318,6 +318,18 @@ pub fn eventually(what: &str, mut is_so: impl FnMut() -> bool) {
     }
 }
 
+/// Does `work` while `disturb` is called again and again.
+pub fn while_repeating<T: Send>(pause: Duration, disturb: impl Fn(), work: impl FnOnce() -> T + Send) -> T {
+    std::thread::scope(|scope| {
+        let worker = scope.spawn(work);
+        while !worker.is_finished() {
+            disturb();
+            std::thread::sleep(pause);
+        }
+        worker.join().unwrap()
+    })
+}
+
 pub struct Mounted {
     pub at: PathBuf,
     pub process: Child,

@@ -49,14 +49,19 @@ pub fn carry_out(
         Staging::new(folder, &format!("{}{index}", &receipt.id[..12]), edits)
     });
     let stagings = stagings.collect::<io::Result<Vec<_>>>().doing(|| "plan the commit".into())?;
-    let plans = || folders().map(|(_, folder)| folder).zip(stagings.iter().map(Staging::plan));
+    let stores = folders().zip(&stagings).map(|((_, folder), staging)| staging.plan().hold(folder));
+    let stores: Vec<Folder> = match stores.collect() {
+        Ok(stores) => stores,
+        Err(error) => return Ok(Err(error)),
+    };
+    let plans = || stores.iter().zip(stagings.iter().map(Staging::plan));
     let intent = Intent {
         plans: plans().map(|(store, plan)| (store.path().into(), plan.clone())).collect(),
         receipt: receipt.clone(),
     };
     STAGING.save(work, &intent)?;
 
-    let mut outcome = stagings.iter().try_for_each(Staging::write);
+    let mut outcome = stagings.iter().zip(&stores).try_for_each(|(staging, store)| staging.write(store));
     if outcome.is_ok() {
         STAGING.turn_into(work, &READY)?;
         outcome = plans().try_for_each(|(store, plan)| plan.apply(store));

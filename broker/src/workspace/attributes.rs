@@ -86,6 +86,7 @@ impl Workspace {
         let cacheable = node.is_journaled()
             || node.is_folder()
             || (node.links.iter().all(|(folder, _)| self.is_watched(*folder)) && !node.is_partial());
+        let cacheable = cacheable && (self.is_entered || ino != ROOT);
         Ok(Attributes { ino, node_type, size, stored_bytes, links, meta: node.meta, cacheable })
     }
 

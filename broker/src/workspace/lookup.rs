@@ -28,6 +28,7 @@ pub struct Listed<'a> {
 impl Workspace {
     /// A found node gains a reference, which [`Workspace::forget`] gives back.
     pub fn lookup(&mut self, folder: Ino, name: &Name) -> FsResult<Option<Attributes>> {
+        self.is_entered = true;
         let mut found = self.child(folder, name)?;
         for _ in 0..HOLD_TRIES {
             if found.is_none_or(|ino| self.hold_if_changing(ino)) {
@@ -63,6 +64,7 @@ impl Workspace {
         referenced: bool,
         mut take: impl FnMut(Listed) -> bool,
     ) -> FsResult<()> {
+        self.is_entered = true;
         self.fill(folder)?;
         let above = self.folder(folder)?.links.first().map_or(folder, |(above, _)| *above);
         for (name, at, ino) in [(".", 1, folder), ("..", Entries::FIRST_POSITION - 1, above)] {

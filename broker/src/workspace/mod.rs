@@ -74,6 +74,10 @@ pub struct Workspace {
     /// The task's own names under which the store has something too.
     shadowing: FxHashSet<(Ino, Name)>,
     has_served: bool,
+    /// The kernel has looked into the root, so it has the root's attributes. Until then they are
+    /// neither cached nor invalidated: an invalidation voids an answer that is on its way, and the
+    /// caller would meet a root with no permissions.
+    is_entered: bool,
     pub is_for_call: bool,
     /// Set while a mount is attached.
     inbox: Option<Arc<Inbox>>,
@@ -102,6 +106,7 @@ impl Workspace {
             barred: Default::default(),
             shadowing: Default::default(),
             has_served: false,
+            is_entered: false,
             is_for_call: false,
             inbox: None,
             watches: Default::default(),
@@ -199,7 +204,8 @@ impl Workspace {
     }
 
     fn mark_stale(&mut self, stale: Stale) {
-        if self.inbox.is_some() && self.stale.last() != Some(&stale) {
+        let may_be_cached = self.inbox.is_some() && (self.is_entered || stale != Stale::Node(ROOT));
+        if may_be_cached && self.stale.last() != Some(&stale) {
             self.stale.push(stale);
         }
     }

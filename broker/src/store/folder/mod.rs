@@ -1,6 +1,7 @@
 //! A folder on the host. Every access is relative to its root descriptor and follows no symlink,
 //! so a folder swapped for a link leads nowhere.
 
+mod held;
 pub mod plan;
 pub mod staging;
 pub mod watch;
@@ -14,8 +15,12 @@ use leasefs_schema::{Name, RelPath};
 use rustix::fs::{AtFlags, Dir, FileType, Mode, OFlags, ResolveFlags, Stat};
 use rustix::io::Errno;
 
+use self::held::Held;
 use super::{Entry, Kind, Opened, Store, Version};
 use crate::time::Time;
+
+/// Opens a folder only to reach what is in it.
+const TO_REACH: OFlags = OFlags::PATH.union(OFlags::DIRECTORY);
 
 /// A folder's device and inode, which name it by whatever path it is reached.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -23,8 +28,17 @@ pub struct Identity(u64, u64);
 
 impl Identity {
     pub fn of(path: &Path) -> io::Result<Self> {
-        let stat = rustix::fs::stat(path)?;
-        Ok(Self(stat.st_dev, stat.st_ino))
+        Ok(Self::from(&rustix::fs::stat(path)?))
+    }
+
+    fn of_open(opened: &OwnedFd) -> io::Result<Self> {
+        Ok(Self::from(&rustix::fs::fstat(opened)?))
+    }
+}
+
+impl From<&Stat> for Identity {
+    fn from(stat: &Stat) -> Self {
+        Self(stat.st_dev, stat.st_ino)
     }
 }
 
@@ -32,12 +46,13 @@ pub struct Folder {
     root: OwnedFd,
     path: PathBuf,
     state_folder: Identity,
+    held: Held,
 }
 
 impl Folder {
     pub fn open(path: &Path, state_folder: Identity) -> io::Result<Self> {
-        let root = rustix::fs::open(path, OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty())?;
-        Ok(Self { root, path: path.into(), state_folder })
+        let root = rustix::fs::open(path, TO_REACH | OFlags::CLOEXEC, Mode::empty())?;
+        Ok(Self { root, path: path.into(), state_folder, held: Held::default() })
     }
 
     /// Another folder that keeps the same state folder out of reach.
@@ -47,28 +62,26 @@ impl Folder {
 
     /// False once another folder has taken this one's path.
     pub fn is_at_its_path(&self) -> bool {
-        let opened = rustix::fs::fstat(&self.root).map(|stat| Identity(stat.st_dev, stat.st_ino));
-        opened.ok().is_some_and(|opened| Identity::of(&self.path).is_ok_and(|named| named == opened))
+        Identity::of_open(&self.root).is_ok_and(|opened| Identity::of(&self.path).is_ok_and(|named| named == opened))
     }
 
-    fn open_beneath(&self, path: &RelPath, flags: OFlags, mode: Mode) -> rustix::io::Result<OwnedFd> {
-        let path = if path.is_root() { b"." } else { path.as_bytes() };
-        let resolve = ResolveFlags::BENEATH | ResolveFlags::NO_SYMLINKS;
-        rustix::fs::openat2(&self.root, path, flags | OFlags::CLOEXEC, mode, resolve)
+    fn open_beneath(&self, path: &RelPath, flags: OFlags) -> rustix::io::Result<OwnedFd> {
+        let (start, rest) = self.held.nearest(path.as_bytes()).unwrap_or((&self.root, path.as_bytes()));
+        open_from(start, rest, flags)
     }
 
     fn open_folder(&self, path: &RelPath) -> rustix::io::Result<OwnedFd> {
-        self.open_beneath(path, OFlags::RDONLY | OFlags::DIRECTORY, Mode::empty())
+        self.open_beneath(path, OFlags::RDONLY | OFlags::DIRECTORY)
     }
 
     fn open_parent(&self, path: &RelPath) -> rustix::io::Result<OwnedFd> {
-        self.open_beneath(&path.parent().unwrap_or_default(), OFlags::PATH | OFlags::DIRECTORY, Mode::empty())
+        self.open_beneath(&path.parent().unwrap_or_default(), TO_REACH)
     }
 
     /// `None` unless a regular file is there.
     pub fn open_regular(&self, path: &RelPath) -> io::Result<Option<(File, Entry)>> {
         let flags = OFlags::RDONLY | OFlags::NONBLOCK | OFlags::NOCTTY;
-        let Some(opened) = unless_gone(self.open_beneath(path, flags, Mode::empty()))? else { return Ok(None) };
+        let Some(opened) = unless_gone(self.open_beneath(path, flags))? else { return Ok(None) };
         let entry = self.entry_of(&opened)?;
         Ok((entry.kind == Kind::File).then(|| (opened.into(), entry)))
     }
@@ -78,7 +91,7 @@ impl Folder {
     }
 
     fn entry(&self, stat: &Stat) -> Entry {
-        let is_state = Identity(stat.st_dev, stat.st_ino) == self.state_folder;
+        let is_state = Identity::from(stat) == self.state_folder;
         if is_state { Entry { kind: Kind::Untouchable, ..entry(stat) } } else { entry(stat) }
     }
 }
@@ -97,7 +110,7 @@ impl Store for Folder {
     }
 
     fn stat(&self, path: &RelPath) -> io::Result<Option<Entry>> {
-        let opened = self.open_beneath(path, OFlags::PATH | OFlags::NOFOLLOW, Mode::empty());
+        let opened = self.open_beneath(path, OFlags::PATH | OFlags::NOFOLLOW);
         unless_gone(opened)?.map(|opened| self.entry_of(opened)).transpose()
     }
 
@@ -142,6 +155,16 @@ pub(super) fn entry(stat: &Stat) -> Entry {
         ctime: Time { secs: stat.st_ctime, nanos: stat.st_ctime_nsec as u32 },
     };
     Entry { kind, mode: (stat.st_mode & 0o7777) as u16, links: stat.st_nlink as u32, version }
+}
+
+fn open_from(folder: &OwnedFd, path: &[u8], flags: OFlags) -> rustix::io::Result<OwnedFd> {
+    let path = if path.is_empty() { b"." } else { path };
+    let resolve = ResolveFlags::BENEATH | ResolveFlags::NO_SYMLINKS;
+    match rustix::fs::openat2(folder, path, flags | OFlags::CLOEXEC, Mode::empty(), resolve) {
+        // The host moved it out of `folder` while the kernel walked there.
+        Err(Errno::XDEV) => Err(Errno::NOENT),
+        opened => opened,
+    }
 }
 
 /// A path to an open descriptor, for calls that take no descriptor.

@@ -57,8 +57,23 @@ pub struct Plan {
 }
 
 impl Plan {
+    fn folders(&self) -> BTreeSet<RelPath> {
+        let touched = self.steps.iter().flat_map(|step| step.temporary().into_iter().chain([step.path()]));
+        touched.filter_map(RelPath::parent).collect()
+    }
+
+    /// `store`, holding the folders that the steps work in and do not remove.
+    pub fn hold(&self, store: &Folder) -> Result<Folder, StepError> {
+        let mut folders = self.folders();
+        for step in self.steps.iter().filter(|step| matches!(step, Step::RemoveFolder { .. })) {
+            folders.remove(step.path());
+        }
+        store.holding(folders)
+    }
+
     /// Runs every step. After an error, call [`Plan::undo`].
     pub fn apply(&self, store: &Folder) -> Result<(), StepError> {
+        store.check_held()?;
         self.steps.iter().try_for_each(|step| step.run(store).map(|()| self.applied.update(|count| count + 1)))
     }
 
@@ -106,8 +121,7 @@ impl Plan {
 
     /// Makes the steps' folders durable; with `whole`, everything else on their filesystems too.
     pub fn sync(&self, store: &Folder, whole: bool) -> io::Result<()> {
-        let touched = self.steps.iter().flat_map(|step| step.temporary().into_iter().chain([step.path()]));
-        let folders: BTreeSet<RelPath> = touched.filter_map(RelPath::parent).collect();
+        let folders = self.folders();
         let mut synced_devices = BTreeSet::new();
         for path in &folders {
             let Some(folder) = unless_gone(store.open_folder(path))? else { continue };

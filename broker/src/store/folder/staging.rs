@@ -32,7 +32,6 @@ pub enum NewEntry<'a> {
 }
 
 pub struct Staging<'a> {
-    store: &'a Folder,
     plan: Plan,
     /// What to write at each staged path; `None` for a folder that only leads to something.
     writes: BTreeMap<RelPath, (RelPath, Option<Edit<'a>>)>,
@@ -46,7 +45,7 @@ fn too_deep(path: &RelPath) -> io::Error {
 
 impl<'a> Staging<'a> {
     /// Works out the steps for `edits`, which are sorted by path. Writes nothing.
-    pub fn new(store: &'a Folder, commit_id: &str, edits: Vec<Edit<'a>>) -> io::Result<Self> {
+    pub fn new(store: &Folder, commit_id: &str, edits: Vec<Edit<'a>>) -> io::Result<Self> {
         let mut serial = 0;
         let mut temporary_in = |folder: &RelPath| {
             serial += 1;
@@ -107,7 +106,7 @@ impl<'a> Staging<'a> {
             }
         }
         let steps = removals.into_iter().chain(folder_removals.into_iter().rev()).chain(arrivals).collect();
-        Ok(Self { store, plan: Plan { steps, ..Plan::default() }, writes })
+        Ok(Self { plan: Plan { steps, ..Plan::default() }, writes })
     }
 
     pub fn plan(&self) -> &Plan {
@@ -115,7 +114,7 @@ impl<'a> Staging<'a> {
     }
 
     /// Writes everything, durably. The paths that people use are still untouched afterwards.
-    pub fn write(&self) -> Result<(), StepError> {
+    pub fn write(&self, store: &Folder) -> Result<(), StepError> {
         let few = self.writes.len() <= FEW;
         let mut parent: Option<(RelPath, OwnedFd, Stat)> = None;
         for (staged, (path, edit)) in &self.writes {
@@ -124,12 +123,12 @@ impl<'a> Staging<'a> {
                 let (_, opened, stat) = match parent.take() {
                     Some(known) if known.0 == folder => parent.insert(known),
                     _ => {
-                        let opened = self.store.open_folder(&folder)?;
+                        let opened = store.open_folder(&folder)?;
                         let stat = rustix::fs::fstat(&opened)?;
                         parent.insert((folder, opened, stat))
                     }
                 };
-                self.write_one(opened, stat, staged.file_name(), edit.as_ref(), few)?;
+                Self::write_one(store, opened, stat, staged.file_name(), edit.as_ref(), few)?;
                 if few {
                     rustix::fs::fsync(opened)?;
                 }
@@ -140,12 +139,12 @@ impl<'a> Staging<'a> {
         if few {
             Ok(())
         } else {
-            self.plan.sync(self.store, true).map_err(|error| StepError::Failed(RelPath::root(), error))
+            self.plan.sync(store, true).map_err(|error| StepError::Failed(RelPath::root(), error))
         }
     }
 
     fn write_one(
-        &self,
+        store: &Folder,
         parent: &OwnedFd,
         around: &Stat,
         name: &[u8],
@@ -185,7 +184,7 @@ impl<'a> Staging<'a> {
                 let file = File::from(rustix::fs::openat(parent, name, flags, mode(first_mode))?);
                 write(&file)?;
                 match replaced {
-                    Some(_) => self.inherit(&file, edit.path)?,
+                    Some(_) => Self::inherit(store, &file, edit.path)?,
                     None => adopt()?,
                 }
                 if let Some(bits) = kept_mode {
@@ -200,9 +199,9 @@ impl<'a> Staging<'a> {
     }
 
     /// Gives `file` the owner and the access control list of the file that it replaces.
-    fn inherit(&self, file: &File, replaced: &RelPath) -> io::Result<()> {
+    fn inherit(store: &Folder, file: &File, replaced: &RelPath) -> io::Result<()> {
         const ACL: &str = "system.posix_acl_access";
-        let Some((old, _)) = self.store.open_regular(replaced)? else { return Ok(()) };
+        let Some((old, _)) = store.open_regular(replaced)? else { return Ok(()) };
         let owner = |file: &File| rustix::fs::fstat(file.as_fd()).map(|stat| (stat.st_uid, stat.st_gid));
         let (uid, gid) = owner(&old)?;
         if owner(file)? != (uid, gid) {
@@ -242,17 +241,20 @@ mod tests {
     use super::*;
     use crate::store::Identity;
 
+    /// The folder of the store in which the commit is made.
+    const IN: &str = "a/b";
     const BEFORE: [&str; 4] = ["edited=old", "gone/deep/a=old", "to-file/b=old", "to-folder=old"];
     const AFTER: [&str; 4] = ["edited=new", "made/on/the-way=new", "to-file=new", "to-folder/c=new"];
 
-    fn contents(root: &Path, folder: &Path) -> Vec<String> {
-        let describe = |entry: io::Result<fs::DirEntry>| match entry.unwrap().path() {
-            path if path.is_dir() => contents(root, &path),
-            path => {
-                vec![format!("{}={}", path.strip_prefix(root).unwrap().display(), fs::read_to_string(&path).unwrap())]
+    fn contents(root: &Path) -> Vec<String> {
+        let describe = |entry: io::Result<fs::DirEntry>| {
+            let (name, path) = entry.map(|entry| (entry.file_name().into_string().unwrap(), entry.path())).unwrap();
+            match path.is_dir() {
+                true => contents(&path).iter().map(|file| format!("{name}/{file}")).collect(),
+                false => vec![format!("{name}={}", fs::read_to_string(&path).unwrap())],
             }
         };
-        let mut all: Vec<_> = fs::read_dir(folder).unwrap().flat_map(describe).collect();
+        let mut all: Vec<_> = fs::read_dir(root).unwrap().flat_map(describe).collect();
         all.sort();
         all
     }
@@ -260,47 +262,59 @@ mod tests {
     fn staged() -> (tempfile::TempDir, Folder, Plan) {
         let root = tempfile::tempdir().unwrap();
         for file in BEFORE {
-            let path = root.path().join(file.trim_end_matches("=old"));
+            let path = root.path().join(IN).join(file.trim_end_matches("=old"));
             fs::create_dir_all(path.parent().unwrap()).unwrap();
             fs::write(path, "old").unwrap();
         }
         let store = Folder::open(root.path(), Identity::of(Path::new("/proc")).unwrap()).unwrap();
         let paths = "edited gone gone/deep gone/deep/a made/on/the-way to-file to-file/b to-folder to-folder/c";
-        let paths: Vec<_> = paths.split(' ').map(|path| RelPath::new(path.as_bytes()).unwrap()).collect();
+        let paths: Vec<_> =
+            paths.split(' ').map(|path| RelPath::new(format!("{IN}/{path}").as_bytes()).unwrap()).collect();
         let edit = |path| {
             let write = Box::new(|mut file: &File| file.write_all(b"new"));
-            let new = match format!("{path}=new").as_str() {
+            let new = match &format!("{path}=new")[IN.len() + 1..] {
                 "to-folder=new" => Some(NewEntry::Folder { moved_mode: None }),
                 file => AFTER.contains(&file).then_some(NewEntry::File { executable: false, moved_mode: None, write }),
             };
             Edit { path, old: store.stat(path).unwrap(), new }
         };
         let staging = Staging::new(&store, "t", paths.iter().map(edit).collect()).unwrap();
-        staging.write().unwrap();
-        let plan = staging.plan().clone();
-        drop(staging);
-        (root, store, plan)
+        let held = staging.plan().hold(&store).unwrap();
+        staging.write(&held).unwrap();
+        (root, held, staging.plan().clone())
     }
 
     #[test]
-    fn after_any_step_a_commit_can_be_finished_or_undone() {
+    fn after_any_step_a_commit_can_be_finished_or_undone_wherever_its_folder_has_gone() {
         for done in 0..=staged().2.steps.len() {
-            for finish in [true, false] {
+            for (finish, moved_to) in [(true, "a"), (false, "a"), (true, "moved"), (false, "moved")] {
                 let (root, store, plan) = staged();
                 let begun = Plan { steps: plan.steps[..done].to_vec(), ..Plan::default() };
                 begun.apply(&store).unwrap();
+                fs::rename(root.path().join("a"), root.path().join(moved_to)).unwrap();
                 if finish {
                     assert!(plan.resume(&store).is_empty());
                 } else {
                     begun.undo(&store).unwrap();
                 }
                 plan.clean_up(&store).unwrap();
-                assert_eq!(
-                    contents(root.path(), root.path()),
-                    if finish { AFTER } else { BEFORE },
-                    "after {done} steps"
-                );
+                let found = contents(&root.path().join(moved_to).join("b"));
+                assert_eq!(found, if finish { AFTER } else { BEFORE }, "after {done} steps, in {moved_to}");
             }
+        }
+    }
+
+    #[test]
+    fn a_folder_that_moves_after_staging_stops_the_commit_and_keeps_nothing_of_it() {
+        for is_replaced in [false, true] {
+            let (root, store, plan) = staged();
+            fs::rename(root.path().join(IN), root.path().join("moved")).unwrap();
+            if is_replaced {
+                fs::create_dir(root.path().join(IN)).unwrap();
+            }
+            assert!(matches!(plan.apply(&store), Err(StepError::Changed(path)) if path.to_string() == IN));
+            plan.clean_up(&store).unwrap();
+            assert_eq!(contents(root.path()), BEFORE.map(|file| format!("moved/{file}")));
         }
     }
 
@@ -310,13 +324,13 @@ mod tests {
             [("to-folder", "the user's"), ("gone/deep/a", "the user's"), ("gone/new", "x"), ("made", "x")]
         {
             let (root, store, plan) = staged();
-            fs::write(root.path().join(path), content).unwrap();
-            let mut expected: Vec<_> = contents(root.path(), root.path());
+            fs::write(root.path().join(IN).join(path), content).unwrap();
+            let mut expected: Vec<_> = contents(root.path());
             expected.retain(|file| !file.contains(".leasefs-commit-"));
             assert!(matches!(plan.apply(&store), Err(StepError::Changed(_))), "{path}");
             plan.undo(&store).unwrap();
             plan.clean_up(&store).unwrap();
-            assert_eq!(contents(root.path(), root.path()), expected);
+            assert_eq!(contents(root.path()), expected);
         }
     }
 }
