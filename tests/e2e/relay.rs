@@ -45,10 +45,15 @@ fn cuts_are_ridden_out_and_nothing_is_applied_twice() {
 #[test]
 fn a_link_that_goes_silent_is_waited_for() {
     let mut guest = Guest::of(World::new());
-    guest.world.relay.iter_mut().for_each(|command| command.push_str(" --patience 5"));
+    guest.world.relay.iter_mut().for_each(|command| command.push_str(" --patience 12"));
     let _mounted = guest.mount();
+    // The link comes back once the client has given its connection up, which takes half its patience.
+    let connections = format!("{} ss --no-header --tcp state established", guest.namespaces.far());
     guest
-        .sh("cd $WORLD/mnt; ip link set out down; spawn sh -c 'echo 1 >a'; sleep 3; ip link set out up; join; is 1 <a")
+        .sh(&format!(
+            "[[ $({connections}) ]]; ip link set out down; spawn sh -c 'echo 1 >$WORLD/mnt/a'
+            while [[ $({connections}) ]]; do sleep .05; done; ip link set out up; join; is 1 <$WORLD/mnt/a"
+        ))
         .ok();
 }
 
