@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::io;
 
 use leasefs_proto::{VERSION, VERSION_HEADER};
-use leasefs_schema::{DelegationError, ManifestError, PathError, Refusal, TaskName, TokenError};
+use leasefs_schema::{DelegationError, ManifestError, PathError, Refusal, TaskName, TokenError, Unsignable};
 use rustix::io::Errno;
 use tonic::metadata::MetadataValue;
 use tonic::{Code, Status};
@@ -64,6 +64,13 @@ pub enum Error {
     Manifest(#[from] ManifestError),
     #[error("{0}\nGet a new token with `leasefs grant`.")]
     Token(#[from] TokenError),
+    #[error(transparent)]
+    Unsignable(#[from] Unsignable),
+    #[error(
+        "task {task} is damaged: its stored grant cannot be trusted, as {cause}\n\
+        Restore the state folder from a backup, or delete the task with `leasefs discard {task}`."
+    )]
+    Damaged { task: TaskName, cause: TokenError },
     /// The request makes no sense in any state.
     #[error("{0}")]
     Invalid(String),
@@ -118,14 +125,14 @@ impl From<Error> for Status {
             Error::NoTask(_) => (Code::NotFound, "NO_SUCH_TASK"),
             Error::NotFound(_) => (Code::NotFound, "NOT_FOUND"),
             Error::Manifest(_) => (Code::InvalidArgument, "BAD_MANIFEST"),
-            Error::Invalid(_) => (Code::InvalidArgument, "BAD_REQUEST"),
+            Error::Invalid(_) | Error::Unsignable(_) => (Code::InvalidArgument, "BAD_REQUEST"),
             Error::Token(_) => (Code::Unauthenticated, "BAD_TOKEN"),
             Error::Fleet(_) => (Code::Unavailable, "NO_FLEET"),
             Error::Precondition(_) | Error::Elsewhere { .. } => (Code::FailedPrecondition, "WRONG_STATE"),
             Error::Denied(_) => (Code::PermissionDenied, "DENIED"),
             Error::NeedsPerson(_) => (Code::PermissionDenied, "NEEDS_PERSON"),
             Error::Aborted(_) => (Code::Aborted, "TRY_AGAIN"),
-            Error::Failed { .. } | Error::Database(_) => {
+            Error::Damaged { .. } | Error::Failed { .. } | Error::Database(_) => {
                 tracing::warn!(%error, "a request failed");
                 (Code::Internal, "HOST_FAILED")
             }

@@ -98,5 +98,6 @@ by_message!(
     leasefs_fuse_client::MountError,
     leasefs_sandbox::SandboxError,
     leasefs_schema::DelegationError,
-    leasefs_schema::ManifestError
+    leasefs_schema::ManifestError,
+    leasefs_schema::Unsignable
 );

@@ -29,4 +29,4 @@ pub use parse::{MAX_MANIFEST_BYTES, ManifestError, ManifestFile};
 pub use path::{Name, PathError, RelPath, TaskName};
 pub use policy::{Place, Policy};
 pub use sandbox::Sandbox;
-pub use token::{Chain, Claims, Delegation, Token, TokenError};
+pub use token::{Chain, Claims, Delegation, Token, TokenError, Unsignable};

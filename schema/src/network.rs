@@ -148,8 +148,12 @@ impl TryFrom<String> for HostRule {
             None => (place, usual_port),
         };
         let host = match host.strip_prefix("*.") {
-            Some(name) => plain_host(name).map(|name| format!("*.{name}")),
+            Some(name) => plain_host(name).filter(|name| !name.contains(':')).map(|name| format!("*.{name}")),
             None if host == "*" => Some(host.into()),
+            // As 0.3.0 stored a wildcard before an IPv6 address. It names nothing.
+            None if host.starts_with("[*.") => {
+                plain_host(&host[3..]).filter(|name| name.contains(':')).map(|name| format!("*.{name}"))
+            }
             None => plain_host(host),
         };
         Ok(Self { host: host.ok_or_else(unreadable)?, port, methods })
@@ -310,6 +314,7 @@ mod tests {
             "git.org:22",
             "[::1]:8080",
             "get, head ro.org",
+            "[*.::2]",
         ]);
         let cases = [
             ("pypi.org", 443, None, true),
@@ -324,6 +329,7 @@ mod tests {
             ("git.org", 22, None, true),
             ("git.org", 443, None, false),
             ("[0:0::1]", 8080, None, true),
+            ("::2", 443, None, false),
             ("ro.org", 443, Some("HEAD"), true),
             ("ro.org", 443, Some("POST"), false),
             ("ro.org", 443, None, false),
@@ -336,9 +342,19 @@ mod tests {
             );
         }
         assert!(rules.allow.iter().all(|rule| HostRule::try_from(String::from(rule.clone())).as_ref() == Ok(rule)));
-        for text in
-            ["", "a.org/path", "10.0.0.0/8", "a.org, b.org", "a*.org", "a.org:0", "a.org:x", "u@a.org", "b\u{fc}.org"]
-        {
+        for text in [
+            "",
+            "a.org/path",
+            "10.0.0.0/8",
+            "a.org, b.org",
+            "a*.org",
+            "a.org:0",
+            "a.org:x",
+            "u@a.org",
+            "b\u{fc}.org",
+            "*.::1",
+            "*.[::1]:80",
+        ] {
             assert!(HostRule::try_from(text.to_owned()).is_err(), "{text}");
         }
     }

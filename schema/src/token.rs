@@ -89,6 +89,16 @@ pub enum TokenError {
     CallCannotStartTask,
 }
 
+#[derive(Debug, Clone, Copy, PartialEq, Eq, thiserror::Error)]
+pub enum Unsignable {
+    #[error("these rules need a token of more than 4 MiB, which is the limit\nName folders in place of their files.")]
+    TooLarge,
+    #[error(
+        "one of these rules cannot be stored\nWrite it more simply, or name a folder in place of a very long path."
+    )]
+    Unreadable,
+}
+
 pub fn key_id(key: &VerifyingKey) -> String {
     BASE64.encode(key.as_bytes())
 }
@@ -169,8 +179,13 @@ impl Token {
         Self(text.trim_start_matches('\u{feff}').split_whitespace().collect())
     }
 
-    pub fn sign(claims: &Claims, key: &SigningKey) -> Self {
-        Self(format!("{PREFIX}{}", seal(claims, None, key)))
+    /// Fails unless the token reads back, since a task that is stored with it could not be loaded.
+    pub fn sign(claims: &Claims, key: &SigningKey) -> Result<Self, Unsignable> {
+        let token = Self(format!("{PREFIX}{}", seal(claims, None, key)));
+        if token.0.len() > MAX_TOKEN_BYTES {
+            return Err(Unsignable::TooLarge);
+        }
+        token.unverified().map(|_| token).map_err(|_| Unsignable::Unreadable)
     }
 
     /// A narrower token. It needs no broker and no key.
@@ -262,7 +277,7 @@ mod tests {
             expires_ms: 2,
             manifest: Manifest::for_folder("/project".into()),
         };
-        let mut tokens = vec![Token::sign(&claims, issuer.unwrap_or(&broker()))];
+        let mut tokens = vec![Token::sign(&claims, issuer.unwrap_or(&broker())).unwrap()];
         for number in 0..depth {
             let delegation =
                 Delegation { name: "sub".parse().ok(), issued_ms: number as u64, expires_ms: 2, manifest: None };

@@ -274,3 +274,19 @@ fn a_damaged_task_keeps_no_other_from_being_revoked() {
         fails 'task a' leasefs revoke --all; leasefs show b | grep revoked")
         .ok();
 }
+
+#[test]
+fn a_damaged_task_is_listed_and_can_be_discarded() {
+    let world = World::new();
+    world.sh("for name in a b held; do leasefs grant --name $name >../$name; done; leasefs quarantine held
+        leasefs delegate --token-file ../a --name sub >../sub; leasefs run --token-file ../sub -- touch work
+        leasefs run --token-file ../b -- touch work; leasefs stop
+        sqlite3 $LEASEFS_HOME/state.db \"update tasks set token = 'x' where name in ('a', 'held')\"
+        leasefs ls | awk 'NR > 1 { print $1, $2 }' | xargs | is 'a damaged b active held damaged a.sub damaged'
+        leasefs clean; fails 'leasefs discard a' leasefs diff a; fails 'leasefs discard a' leasefs discard a.sub
+        fails quarantined leasefs discard held; leasefs discard held --quarantined; leasefs discard a
+        leasefs ls | awk 'NR > 1 { print $1, $2 }' | xargs | is 'b active a.sub revoked'
+        ls $LEASEFS_HOME/tasks | grep -vc lock | is 2; leasefs diff a.sub --name-status | grep work
+        fails token leasefs run --token-file ../sub -- true; leasefs audit verify")
+        .ok();
+}

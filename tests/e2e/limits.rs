@@ -39,6 +39,17 @@ fn a_token_past_a_limit_is_refused() {
 }
 
 #[test]
+fn rules_that_would_not_read_back_are_never_stored() {
+    capped(
+        &World::new(),
+        r#"leasefs run --name t -- touch work; fails 'is no host' leasefs allow t --allow-host '*.::1'
+        long=$(printf "$(printf x%.0s {1..250})/%.0s" {1..15}); withdraw() { leasefs withdraw t $(seq -f "$long$1-%g" 300) >/dev/null; }
+        withdraw a; withdraw b; fails '4 MiB' withdraw c
+        leasefs stop; leasefs diff t --name-status | grep work"#,
+    );
+}
+
+#[test]
 fn the_deepest_path_is_committed_and_a_deeper_one_refused() {
     capped(
         &World::new(),

@@ -11,7 +11,7 @@ use leasefs_schema::{Mount, TaskName};
 
 use crate::asks::Ask;
 use crate::broker::{Acted, task_name};
-use crate::database::Receipt;
+use crate::database::{Receipt, TaskRow};
 use crate::error::{Error, Result};
 use crate::gate::{Change, ChangeSet, MountChanges, Outcome, Selection, count_lines};
 use crate::lease::Ended;
@@ -47,6 +47,16 @@ pub fn usage(task: &Task) -> v1::Usage {
     let meter = task.meter();
     let (used, limit) = (meter.used(), meter.limit);
     v1::Usage { bytes: used.bytes, max_bytes: limit.bytes, files: used.files, max_files: limit.files }
+}
+
+pub fn damaged_task(row: TaskRow) -> v1::Task {
+    v1::Task {
+        name: row.name.to_string(),
+        state: v1::TaskState::Damaged.into(),
+        created_ms: row.created_ms,
+        expires_ms: row.terms.expiry.wall_ms(),
+        ..Default::default()
+    }
 }
 
 pub fn task(task: &Task) -> v1::Task {

@@ -66,7 +66,15 @@ pub fn list(call: &Call, request: v1::ListTasksRequest) -> Result<v1::ListTasksR
     let after = messages::read_page_token(&request.page_token)?;
     let names = call.gate.database.task_names(after, limit)?;
     let mut is_full = names.len() == limit as usize;
-    let mut tasks: Vec<_> = call.existing(names)?.iter().map(|task| messages::task(task)).collect();
+    let mut tasks = Vec::new();
+    for name in &names {
+        match call.task(name) {
+            Ok(task) => tasks.push(messages::task(&task)),
+            Err(Error::Damaged { .. }) => tasks.extend(call.gate.database.task(name)?.map(messages::damaged_task)),
+            Err(Error::NoTask(_)) => {}
+            Err(error) => return Err(error),
+        }
+    }
     let mut incomplete = String::new();
     if let Some(fleet) = call.fleet.as_ref().filter(|_| request.fleet) {
         match fleet.check_is_in_touch().and_then(|()| fleet.others_tasks(&Target::All, |_| true)) {
@@ -102,6 +110,10 @@ pub fn get(call: &Call, request: v1::GetTaskRequest) -> Result<v1::GetTaskRespon
 pub fn discard(call: &Call, request: v1::DiscardRequest) -> Result<v1::DiscardResponse> {
     let name = task_name(&request.task)?;
     request.quarantined.then(|| call.person("delete a quarantined task")).transpose()?;
+    let has_condition = request.dry_run || request.only_if_finished || !request.digest.is_empty();
+    if !has_condition && call.is_damaged(&name) {
+        return call.discard_damaged(&name, request.quarantined).map(|()| Default::default());
+    }
     let may_go = |work: &mut Work| {
         if !request.quarantined {
             work.task.check_is_not_evidence()?;

@@ -44,7 +44,9 @@ impl Broker {
         for name in names {
             match self.task(&name) {
                 Err(Error::NoTask(_)) => {}
-                Err(damage @ Error::Failed { .. }) => selected.faults.push(damage.to_string()),
+                Err(damage @ (Error::Damaged { .. } | Error::Failed { .. })) => {
+                    selected.faults.push(damage.to_string())
+                }
                 task => selected.tasks.extend(Some(task?).filter(is_meant)),
             }
         }
@@ -172,11 +174,12 @@ impl Broker {
 
     /// With `even_unsaved`, rules that cannot be saved still hold for the running mount.
     fn change_rules(&self, mut grant: Grant, work: &mut Work, even_unsaved: bool) -> Result<()> {
-        grant.row.token = Token::sign(&grant.claims, &self.gate.key);
-        let saving = self.saving_terms.lock();
-        grant.row.terms = work.task.lease.terms();
-        let saved = self.gate.database.save_task(&grant.row, None);
-        drop(saving);
+        let saved = Token::sign(&grant.claims, &self.gate.key).map_err(Error::from).and_then(|token| {
+            grant.row.token = token;
+            let _saving = self.saving_terms.lock();
+            grant.row.terms = work.task.lease.terms();
+            self.gate.database.save_task(&grant.row, None)
+        });
         let applied = if saved.is_ok() || even_unsaved { work.amend_grant(grant) } else { Ok(()) };
         saved.and(applied)
     }

@@ -217,7 +217,7 @@ impl Broker {
             expires_ms: row.terms.expiry.wall_ms(),
             manifest,
         };
-        let token = Token::sign(&claims, &self.gate.key);
+        let token = Token::sign(&claims, &self.gate.key)?;
         Ok(Grant {
             spent: self.gate.database.spent(&row.id)?,
             row: TaskRow { token, default_manifest: is_default, manifest_file: file, ..row },

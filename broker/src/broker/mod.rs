@@ -3,6 +3,7 @@
 mod access;
 mod actions;
 mod copies;
+mod damaged;
 mod evidence;
 mod grants;
 mod housekeeping;
@@ -156,7 +157,7 @@ impl Broker {
         let parent = row.parent.as_ref().map(|id| database.task_by_id(id)).transpose()?.flatten();
         let parent = parent.map(|parent| self.load(loaded, &parent.name)).transpose()?;
         let verified = row.token.verify(&self.gate.key.verifying_key());
-        let claims = verified.doing(|| format!("trust the stored grant of task {name}"))?.claims;
+        let claims = verified.map_err(|cause| Error::Damaged { task: name.clone(), cause })?.claims;
         let mut grant = Grant { spent: database.spent(&row.id)?, row, claims };
         parent.iter().for_each(|parent| grant.bind_to(parent));
         let task = Arc::new(Task::new(self, grant, parent)?);
@@ -177,7 +178,9 @@ impl Broker {
     /// The tasks that were delegated from this one, each after its parent. A damaged one has no access, and is left out.
     pub fn delegates(&self, task: &Task) -> Result<Vec<Arc<Task>>> {
         let delegates = self.gate.database.delegates(&task.id)?.into_iter().map(|name| self.task(&name));
-        delegates.filter(|task| !matches!(task, Err(Error::NoTask(_) | Error::Failed { .. }))).collect()
+        delegates
+            .filter(|task| !matches!(task, Err(Error::NoTask(_) | Error::Damaged { .. } | Error::Failed { .. })))
+            .collect()
     }
 
     /// Puts on the meters all that draws on the same quotas as `task`, but for the task itself.
@@ -224,13 +227,18 @@ impl Broker {
             loaded.remove(name);
             drop(loaded);
             work.mark_discarded();
-            self.fleet.iter().for_each(|fleet| fleet.note_moved(name.as_str()));
-            // Most tasks have one, and one that is left behind does no harm.
-            self.state.sandbox_door(name.as_str()).and_then(std::fs::remove_file).ok();
-            if_present(std::fs::remove_dir_all(&task.folder)).doing(|| format!("delete {}", task.folder.display()))?;
+            self.delete_files(name, &task.folder)?;
             self.record_ending(task, Entry::new(Kind::Discard, "discard"));
             Ok(unlanded)
         })
+    }
+
+    /// What remains of a task that is out of the database.
+    fn delete_files(&self, name: &TaskName, folder: &Path) -> Result<()> {
+        self.fleet.iter().for_each(|fleet| fleet.note_moved(name.as_str()));
+        // Most tasks have one, and one that is left behind does no harm.
+        self.state.sandbox_door(name.as_str()).and_then(std::fs::remove_file).ok();
+        if_present(std::fs::remove_dir_all(folder)).map(drop).doing(|| format!("delete {}", folder.display()))
     }
 
     /// Succeeds if discarding the task would lose only by-products, and disturb nobody.

@@ -121,6 +121,11 @@ impl Database {
         self.reserve.spend_if_needed(|| self.execute(update, [json!(ids).to_string()]))
     }
 
+    pub fn revoke_family(&self, id: &str) -> Result<()> {
+        let update = format!("{FAMILY} UPDATE tasks SET revoked = 1 WHERE id IN family");
+        self.reserve.spend_if_needed(|| self.execute(&update, [id]))
+    }
+
     /// Its receipts stay, and so does the fact that its tokens are spent.
     pub fn delete_task(&self, id: &str) -> Result<()> {
         self.reserve.spend_if_needed(|| self.execute("DELETE FROM tasks WHERE id = ?", [id]))?;

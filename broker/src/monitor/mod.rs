@@ -15,7 +15,7 @@ use std::sync::mpsc::{Receiver, Sender};
 use leasefs_schema::TaskName;
 use parking_lot::{Mutex, RwLock};
 
-pub use subject::Subject;
+pub use subject::{QUARANTINED, Subject};
 
 use self::rules::{Paths, Response, Rule, Trigger};
 use crate::audit::Audit;

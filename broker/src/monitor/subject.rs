@@ -18,7 +18,7 @@ use crate::time::now_ms;
 /// Marks are a stored format: these three, and labels after their prefix.
 const NO_NETWORK: &str = "no-network";
 const READ_ONLY: &str = "read-only";
-const QUARANTINED: &str = "quarantined";
+pub const QUARANTINED: &str = "quarantined";
 const LABEL: &str = "label ";
 
 const DEFAULT_WINDOW: Duration = Duration::from_secs(60);

@@ -106,6 +106,12 @@ pub struct Task {
     sessions: Mutex<BTreeMap<String, Arc<Session>>>,
 }
 
+pub fn kept_as_evidence(name: &TaskName) -> Error {
+    Error::Denied(format!(
+        "task {name} is quarantined, so its work is kept as it is\n`leasefs diff {name}` shows it, and `leasefs discard {name} --quarantined` deletes it."
+    ))
+}
+
 impl Task {
     pub fn new(services: &Services, grant: Grant, parent: Option<Arc<Self>>) -> Result<Self> {
         let Services { state, stores, audit, monitor, credentials, fleet } = services;
@@ -163,13 +169,7 @@ impl Task {
     }
 
     pub fn check_is_not_evidence(&self) -> Result<()> {
-        if !self.subject.is_quarantined() {
-            return Ok(());
-        }
-        let name = &self.name;
-        Err(Error::Denied(format!(
-            "task {name} is quarantined, so its work is kept as it is\n`leasefs diff {name}` shows it, and `leasefs discard {name} --quarantined` deletes it."
-        )))
+        if self.subject.is_quarantined() { Err(kept_as_evidence(&self.name)) } else { Ok(()) }
     }
 
     pub fn grant(&self) -> Arc<Grant> {

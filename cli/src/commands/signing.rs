@@ -63,7 +63,7 @@ pub fn sign(args: SignArgs) -> Result<()> {
         expires_ms: issued_ms + manifest.expires.0.as_millis() as u64,
         manifest,
     };
-    Ok(print(&format!("{}\n", Token::sign(&claims, &key).expose()))?)
+    Ok(print(&format!("{}\n", Token::sign(&claims, &key)?.expose()))?)
 }
 
 pub fn new_key(path: &Path) -> Result<()> {

@@ -18,6 +18,7 @@ pub fn state(task: &Task) -> &'static str {
         TaskState::Frozen => "frozen",
         TaskState::Revoked => "revoked",
         TaskState::Quarantined => "quarantined",
+        TaskState::Damaged => "damaged",
         TaskState::Unspecified => "unknown",
     }
 }

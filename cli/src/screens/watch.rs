@@ -92,7 +92,12 @@ impl<'a> Watch<'a> {
         let ListAsksResponse { asks, held } =
             self.client.call(async |broker| broker.list_asks(ListAsksRequest {}).await)?;
         let mut tasks = self.client.tasks()?;
-        tasks.retain(|task| !matches!(task.state(), TaskState::Expired | TaskState::Revoked | TaskState::Quarantined));
+        tasks.retain(|task| {
+            !matches!(
+                task.state(),
+                TaskState::Expired | TaskState::Revoked | TaskState::Quarantined | TaskState::Damaged
+            )
+        });
         tasks.sort_by_key(|task| (!task.mounted, std::cmp::Reverse(task.created_ms)));
         let (before, waited) = (self.items.get(self.cursor).map(Item::identity), self.waiting());
         let tasks = tasks.into_iter().map(|task| Item::Task(task.into()));

@@ -14,7 +14,8 @@ libfuzzer_sys::fuzz_target!(|text: &str| {
     assert!(token.verify(&KEY.verifying_key()).is_err(), "this key has signed nothing");
     if let Ok(chain) = token.unverified() {
         let claims = Claims { broker: key_id(&KEY.verifying_key()), issuer: None, ..chain.claims };
-        let signed = Token::sign(&claims, &KEY).verify(&KEY.verifying_key()).expect("what was just signed verifies");
+        let signed = Token::sign(&claims, &KEY).expect("what was read can be signed");
+        let signed = signed.verify(&KEY.verifying_key()).expect("what was just signed verifies");
         assert!(signed.claims.manifest == claims.manifest);
         token.narrow(None, None, None, 0).ok();
     }
