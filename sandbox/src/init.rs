@@ -1,6 +1,5 @@
 //! The sandbox's pid 1. It has no privileges left, and the command cannot signal or inspect it.
 
-use std::convert::Infallible;
 use std::fs;
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
@@ -43,7 +42,7 @@ enum Wake {
     Sentry(usize),
 }
 
-pub fn supervise(connections: Connections, limits: &Limits) -> Result<Infallible> {
+pub fn supervise(connections: Connections, limits: &Limits) -> Result<!> {
     let (mut guests, mut sentries): (Vec<Guest>, Vec<Sentry>) = Default::default();
     let (recruits, recruiting) = UnixStream::pair().step("make a socket")?;
     let mut paused = vec![false; connections.attachments.len()];

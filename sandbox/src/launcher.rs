@@ -1,6 +1,5 @@
 //! The privileged part of starting a sandbox, in the order that the kernel requires.
 
-use std::convert::Infallible;
 use std::io;
 use std::os::fd::AsFd;
 use std::os::unix::net::{UnixListener, UnixStream};
@@ -28,7 +27,7 @@ pub fn launcher_main() -> ExitCode {
     ExitCode::FAILURE
 }
 
-fn launch(control: &UnixStream) -> Result<Infallible> {
+fn launch(control: &UnixStream) -> Result<!> {
     let (spec, mut descriptors): (Spec, _) = receive(control).step("read the sandbox's description")?;
     let listener =
         UnixListener::from(descriptors.pop().ok_or(io::ErrorKind::InvalidInput).step("take the sandbox's socket")?);

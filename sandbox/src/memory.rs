@@ -27,7 +27,7 @@ fn bytes(text: &str, fields: [&str; 3]) -> Option<u64> {
 }
 
 fn read(path: PathBuf) -> Option<String> {
-    fs::read(path).ok().map(|bytes| String::from_utf8_lossy(&bytes).into_owned())
+    fs::read(path).ok().map(String::from_utf8_lossy_owned)
 }
 
 /// With what it shares counted in full, which is cheap to ask.

@@ -114,7 +114,7 @@ pub enum Report {
 }
 
 pub fn send(socket: &UnixStream, message: &impl Serialize, descriptors: &[BorrowedFd]) -> io::Result<()> {
-    socket::send(socket, &postcard::to_stdvec(message).map_err(io::Error::other)?, descriptors)
+    socket::send(socket, &postcard::to_vec(message).map_err(io::Error::other)?, descriptors)
 }
 
 /// Fails with `UnexpectedEof` once the peer has hung up.

@@ -184,7 +184,7 @@ impl Default for Quota {
 }
 
 fn default_expiry() -> Period {
-    Period(Duration::from_secs(24 * 60 * 60))
+    Period(Duration::from_hours(24))
 }
 
 pub(crate) fn default_store() -> String {

@@ -40,9 +40,9 @@ pub(crate) struct Matcher {
 /// Where a path stands in a [`Matcher`].
 #[derive(Debug, Clone, Default)]
 pub(crate) struct Cursor {
-    live: SmallVec<[u32; 4]>,
+    live: SmallVec<u32, 4>,
     /// The states at which the patterns in `covered` ended.
-    matched: SmallVec<[u32; 4]>,
+    matched: SmallVec<u32, 4>,
     /// Patterns that end at the last name.
     pub here: Tags,
     /// Patterns that name the path or a folder above it.
@@ -149,7 +149,7 @@ impl Matcher {
 }
 
 /// The form in which names that some filesystem treats as one name are equal.
-pub(crate) fn fold(name: &[u8]) -> SmallVec<[u8; 64]> {
+pub(crate) fn fold(name: &[u8]) -> SmallVec<u8, 64> {
     if name.is_ascii() {
         return name.iter().map(u8::to_ascii_lowercase).collect();
     }

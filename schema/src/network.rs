@@ -68,7 +68,7 @@ fn plain_host(text: &str) -> Option<String> {
     if let Ok(address) = text.trim_start_matches('[').trim_end_matches(']').parse::<IpAddr>() {
         return Some(address.to_canonical().to_string());
     }
-    let name = text.strip_suffix('.').unwrap_or(text).to_ascii_lowercase();
+    let name = text.trim_suffix('.').to_ascii_lowercase();
     let is_label = |label: &str| {
         (1..64).contains(&label.len())
             && label.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_".contains(&byte))

@@ -81,7 +81,7 @@ impl Pattern {
     }
 
     fn body(&self) -> &str {
-        self.0.strip_prefix('!').unwrap_or(&self.0)
+        self.0.trim_prefix('!')
     }
 
     /// Whether it is a bare name, which `hide` matches at any depth. As in a `.gitignore`, a

@@ -27,7 +27,7 @@ pub struct Policy(Vec<(Layer, Rules)>);
 
 /// What the rules say of one path. Made by [`Policy::place`] or [`Policy::step`].
 #[derive(Debug, Clone)]
-pub struct Place(SmallVec<[(Layer, Spot); 1]>);
+pub struct Place(SmallVec<(Layer, Spot), 1>);
 
 impl Policy {
     pub fn new(mount: &Mount) -> Result<Self, globset::Error> {

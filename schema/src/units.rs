@@ -61,7 +61,7 @@ impl JsonSchema for Size {
 #[serde(try_from = "String", into = "String")]
 pub struct Period(pub Duration);
 
-const MAX_PERIOD: Duration = Duration::from_secs(3660 * 24 * 60 * 60);
+const MAX_PERIOD: Duration = Duration::from_hours(3660 * 24);
 
 impl TryFrom<String> for Period {
     type Error = String;

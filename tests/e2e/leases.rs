@@ -278,7 +278,8 @@ fn a_damaged_task_keeps_no_other_from_being_revoked() {
 #[test]
 fn a_damaged_task_is_listed_and_can_be_discarded() {
     let world = World::new();
-    world.sh("for name in a b held; do leasefs grant --name $name >../$name; done; leasefs quarantine held
+    world
+        .sh("for name in a b held; do leasefs grant --name $name >../$name; done; leasefs quarantine held
         leasefs delegate --token-file ../a --name sub >../sub; leasefs run --token-file ../sub -- touch work
         leasefs run --token-file ../b -- touch work; leasefs stop
         sqlite3 $LEASEFS_HOME/state.db \"update tasks set token = 'x' where name in ('a', 'held')\"

@@ -355,7 +355,7 @@ impl Shell {
         writeln!(self.process.stdin.as_mut().unwrap(), "{line}\necho; echo END-OF-ANSWER").unwrap();
         let lines = (&mut self.output)
             .split(b'\n')
-            .map(|line| String::from_utf8_lossy(&line.unwrap()).into_owned())
+            .map(|line| String::from_utf8_lossy_owned(line.unwrap()))
             .take_while(|line| line != "END-OF-ANSWER");
         lines.collect::<Vec<_>>().join("\n").trim_end().to_owned()
     }

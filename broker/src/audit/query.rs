@@ -32,7 +32,7 @@ impl Query {
             && entry.time_ms >= self.since_ms
             && (self.task.is_empty() || entry.task == self.task)
             && (self.kinds.is_empty() || self.kinds.contains(&entry.kind))
-            && (self.path.as_os_str().is_empty() || concerns(&entry.path) || concerns(&entry.to))
+            && (self.path.is_empty() || concerns(&entry.path) || concerns(&entry.to))
     }
 }
 

@@ -13,7 +13,7 @@ use crate::task::Task;
 /// A task that nobody has used for this long gives its memory back.
 const UNLOAD_AFTER: Duration = Duration::from_secs(30);
 /// What is known of a history that no task has used for this long is deleted.
-const HISTORY_LIFETIME: Duration = Duration::from_secs(30 * 24 * 60 * 60);
+const HISTORY_LIFETIME: Duration = Duration::from_hours(30 * 24);
 
 /// The broker, kept from counting as idle.
 pub struct Busy(Arc<Broker>);

@@ -63,7 +63,7 @@ impl Database {
 
     /// Of `path` and what is under it. Also forgets which workflows touched those.
     pub fn clear_labels(&self, path: &Path) -> Result<()> {
-        let folder = [bytes(path).strip_suffix(b"/").unwrap_or(bytes(path)), b"/"].concat();
+        let folder = [bytes(path).trim_suffix(b"/"), b"/"].concat();
         ["labels", "touches"].into_iter().try_for_each(|table| {
             let delete = format!("DELETE FROM {table} WHERE path = ?1 OR substr(path, 1, length(?2)) = ?2");
             self.execute(&delete, params![bytes(path), folder])

@@ -3,7 +3,6 @@
 //! It follows no redirect, and a request goes only to the destination that its connection was allowed
 //! for. So a credential reaches no other host.
 
-use std::convert::Infallible;
 use std::io;
 use std::sync::Arc;
 
@@ -77,7 +76,7 @@ fn converse(
                 Method::CONNECT if conversation.fixed.is_none() => conversation.open_tunnel(request).await,
                 _ => conversation.forward(request).await,
             };
-            Ok::<_, Infallible>(conversation.conclude(label, answer))
+            Ok::<_, !>(conversation.conclude(label, answer))
         }
     };
     let mut server = hyper::server::conn::http1::Builder::new();
@@ -214,7 +213,7 @@ impl Conversation {
         permit.check(&purpose)?;
 
         let (authority, upgrade) = (to.to_string(), protocol.is_some().then(|| hyper::upgrade::on(&mut request)));
-        let host = authority.strip_suffix(if is_tls { ":443" } else { ":80" }).unwrap_or(&authority);
+        let host = authority.trim_suffix(if is_tls { ":443" } else { ":80" });
         let path = request.uri().path_and_query().map_or("/", |path| path.as_str());
         let target = if link.proxy.is_some() { format!("http://{host}{path}") } else { path.into() };
         *request.uri_mut() = Uri::try_from(target).map_err(io::Error::other)?;
@@ -235,7 +234,7 @@ impl Conversation {
             Some(client) => self.pass.spawn(join(client, hyper::upgrade::on(&mut response))),
             None => {
                 drop_hop_headers(response.headers_mut());
-                *self.idle.lock() = Some(link).filter(|_| self.fixed.is_some() || !is_tls);
+                *self.idle.lock() = (self.fixed.is_some() || !is_tls).then_some(link);
             }
         }
         if credentials.is_empty() {

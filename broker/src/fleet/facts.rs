@@ -66,7 +66,7 @@ impl Fleet {
 
     /// Of `path` and what is under it, with who has touched those.
     pub fn clear_labels(&self, path: &Path) -> Result<()> {
-        let whole = bytes(path).strip_suffix(b"/").unwrap_or(bytes(path));
+        let whole = bytes(path).trim_suffix(b"/");
         let spans = |table: &str| [b"\0", b"/"].map(|end| self.etcd.delete([table.as_bytes(), whole, end].concat()));
         let facts = ["labels/", "touches/"].into_iter().flat_map(spans).collect();
         self.collect(&self.give(Order::ClearLabels(whole.into()), facts)?).map(drop)

@@ -24,7 +24,7 @@ use crate::time::Time;
 use crate::workspace::{Allocation, Attributes, Changes, NewNode, NodeType, RenameMode};
 
 /// In effect, until the broker says otherwise.
-const CACHE_TIME: Duration = Duration::from_secs(365 * 24 * 60 * 60);
+const CACHE_TIME: Duration = Duration::from_hours(365 * 24);
 const MAX_WRITE_BYTES: u32 = 1 << 20;
 const BLOCK_BYTES: u32 = 4096;
 /// What programs are told to size their buffers by. Each write is a round trip, so more is faster.

@@ -71,7 +71,7 @@ impl HostCopy<'_> {
         } else {
             version
         };
-        let by_version = || blake3::hash(&postcard::to_stdvec(&lasting).unwrap_or_default()).into();
+        let by_version = || blake3::hash(&postcard::to_vec(&lasting).unwrap_or_default()).into();
         match kind {
             Kind::Folder => folder_side(),
             _ => Side {

@@ -33,7 +33,7 @@ impl<T: Serialize + DeserializeOwned> Pending<T> {
 
     pub fn save(&self, work: &Work, content: &T) -> Result<()> {
         let saving = || format!("save {}", self.what);
-        disk::replace_durably(&self.path(work), &postcard::to_stdvec(content).doing(saving)?).doing(saving)
+        disk::replace_durably(&self.path(work), &postcard::to_vec(content).doing(saving)?).doing(saving)
     }
 
     pub fn load(&self, work: &Work) -> Result<Option<T>> {

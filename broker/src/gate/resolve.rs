@@ -125,8 +125,7 @@ fn drop_changes(workspace: &mut Workspace, changes: &[&Change]) -> FsResult<()> 
 
 fn base_on_host(mount: &MountChanges, change: &Change) -> Option<Base> {
     change.on_host.map(|entry| {
-        let hash =
-            Some(side_on_host(&*mount.store, &change.path, entry).hash).filter(|_| entry.kind != store::Kind::Folder);
+        let hash = (entry.kind != store::Kind::Folder).then(|| side_on_host(&*mount.store, &change.path, entry).hash);
         Base { hash, ..Base::of(entry) }
     })
 }

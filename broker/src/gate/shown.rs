@@ -9,7 +9,7 @@ use parking_lot::Mutex;
 use super::ChangeSet;
 
 const MAX_KEPT: usize = 4;
-const LIFETIME: Duration = Duration::from_secs(10 * 60);
+const LIFETIME: Duration = Duration::from_mins(10);
 
 /// By task id and digest, with when it was last used.
 type Kept = LruCache<(String, String), (Arc<ChangeSet>, Instant)>;

@@ -151,7 +151,7 @@ fn base_of(workspace: &mut Workspace, mount: &MountChanges, change: &Change) -> 
     let kind = restored.kind();
     let version = crate::store::Version { size: restored.size, ..Default::default() };
     let entry = Entry { kind, mode: change.moved_mode.unwrap_or_default(), links: 1, version };
-    Ok(Some(Base { hash: Some(restored.hash).filter(|_| kind != Kind::Folder), content, ..Base::of(entry) }))
+    Ok(Some(Base { hash: (kind != Kind::Folder).then_some(restored.hash), content, ..Base::of(entry) }))
 }
 
 /// The changes that lead from what landed back to what was there.

@@ -86,7 +86,7 @@ pub fn save(work: &Work, database: &Database, receipt: &Receipt, changes: &Chang
             record.push((rules.name.clone(), landed));
         }
         // Not synced: one that a power failure has torn fails to load, and the undo is refused.
-        fs::write(folder(work, &receipt.id).join("list"), postcard::to_stdvec(&record).map_err(io::Error::other)?)
+        fs::write(folder(work, &receipt.id).join("list"), postcard::to_vec(&record).map_err(io::Error::other)?)
     };
     save().doing(|| "prepare the commit's undo".into())
 }

@@ -166,7 +166,7 @@ impl<'a> History<'a> {
             self.review_packs(&mut lendable, known, true)?;
         }
         self.drop_unused_copies(&lendable)?;
-        let bytes = postcard::to_stdvec(&lendable).map_err(io::Error::other)?;
+        let bytes = postcard::to_vec(&lendable).map_err(io::Error::other)?;
         if bytes != saved {
             // Only a cache: a torn one fails to parse and is made again.
             fs::write(saved_path.with_extension("draft"), bytes)?;

@@ -121,10 +121,7 @@ impl GitSettings {
                 fs::write(seed.join("info/exclude"), repository.shareable_excludes())?;
                 // The task's journal will build on the seed, so the seed must be on the disk first.
                 disk::sync_tree(&seed)?;
-                disk::replace_durably(
-                    &folder.join("origin"),
-                    &postcard::to_stdvec(&origin).map_err(io::Error::other)?,
-                )?;
+                disk::replace_durably(&folder.join("origin"), &postcard::to_vec(&origin).map_err(io::Error::other)?)?;
                 (origin, loan)
             }
         };
@@ -157,8 +154,12 @@ impl GitSettings {
             entry.stat.ino = store_ino(&path) as u32;
             (entry.stat.uid, entry.stat.gid) = self.owner;
         }
-        let extensions =
-            gix_index::write::Extensions::Given { tree_cache: true, untracked_cache: false, end_of_index_entry: false };
+        let extensions = gix_index::write::Extensions::Given {
+            tree_cache: true,
+            resolve_undo: false,
+            untracked_cache: false,
+            end_of_index_entry: false,
+        };
         let mut bytes = Vec::new();
         let written = index.write_to(&mut bytes, gix_index::write::Options { extensions, skip_hash: false });
         written.map_err(|error| io::Error::other(error.to_string()))?;

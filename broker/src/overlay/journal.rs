@@ -155,7 +155,7 @@ fn encode_whole(records: impl Iterator<Item = Record>) -> Vec<u8> {
 fn encode_frame(records: &[Record], bytes: &mut Vec<u8>) {
     let start = bytes.len();
     bytes.extend([0; FRAME_HEADER_BYTES]);
-    *bytes = postcard::to_extend(records, std::mem::take(bytes)).expect("records can be encoded");
+    postcard::to_extend(records, bytes).expect("records can be encoded");
     let (header, payload) = bytes[start..].split_at_mut(FRAME_HEADER_BYTES);
     header[..4].copy_from_slice(&(payload.len() as u32).to_le_bytes());
     header[4..].copy_from_slice(&crc32fast::hash(payload).to_le_bytes());

@@ -62,7 +62,7 @@ pub struct Node {
     pub body: Body,
     pub tie: Tie,
     /// Each of its names, with that name's folder. Without any it lives on until it is forgotten.
-    pub links: SmallVec<[(Ino, Name); 1]>,
+    pub links: SmallVec<(Ino, Name), 1>,
     pub entries: Entries,
     /// How many references the kernel holds.
     pub lookups: u64,
@@ -195,7 +195,7 @@ impl Tree {
 
     /// The path of the node's first name; `ENOENT` if it has none.
     pub fn path(&self, ino: Ino) -> FsResult<RelPath> {
-        let mut names = SmallVec::<[&[u8]; 16]>::new();
+        let mut names = SmallVec::<&[u8], 16>::new();
         let mut at = ino;
         while at != ROOT {
             let (folder, name) = self.node(at)?.links.first().ok_or(Errno::NOENT)?;

@@ -312,7 +312,7 @@ mod tests {
             if is_replaced {
                 fs::create_dir(root.path().join(IN)).unwrap();
             }
-            assert!(matches!(plan.apply(&store), Err(StepError::Changed(path)) if path.to_string() == IN));
+            std::assert_matches!(plan.apply(&store), Err(StepError::Changed(path)) if path.to_string() == IN);
             plan.clean_up(&store).unwrap();
             assert_eq!(contents(root.path()), BEFORE.map(|file| format!("moved/{file}")));
         }
@@ -327,7 +327,7 @@ mod tests {
             fs::write(root.path().join(IN).join(path), content).unwrap();
             let mut expected: Vec<_> = contents(root.path());
             expected.retain(|file| !file.contains(".leasefs-commit-"));
-            assert!(matches!(plan.apply(&store), Err(StepError::Changed(_))), "{path}");
+            std::assert_matches!(plan.apply(&store), Err(StepError::Changed(_)), "{path}");
             plan.undo(&store).unwrap();
             plan.clean_up(&store).unwrap();
             assert_eq!(contents(root.path()), expected);

@@ -120,7 +120,7 @@ impl Mirror {
         let patterns: Vec<_> = names.iter().flat_map(|name| [format!("{name}^{{}}"), name.clone()]).collect();
         let arguments: Vec<_> =
             ["ls-remote", "--", &self.url].into_iter().chain(patterns.iter().map(String::as_str)).collect();
-        let listed = String::from_utf8_lossy(&self.online.output(&arguments)?).into_owned();
+        let listed = String::from_utf8_lossy_owned(self.online.output(&arguments)?);
         let ids: HashMap<_, _> =
             listed.lines().filter_map(|line| line.split_once('\t')).map(|(id, name)| (name, id)).collect();
         let found =

@@ -107,7 +107,7 @@ impl Bucket {
                 listing.is_marked = true;
                 continue;
             }
-            let name = Name::new(text.strip_suffix('/').unwrap_or(&text).as_bytes()).ok();
+            let name = Name::new(text.trim_suffix('/').as_bytes()).ok();
             let Some((key, name)) = name.and_then(|name| Some((self.key(&folder.join(&name).ok()?).ok()?, name)))
             else {
                 self.skip(&format!("{prefix}{text}"), "it is no valid path");
