@@ -288,6 +288,6 @@ fn a_damaged_task_is_listed_and_can_be_discarded() {
         fails quarantined leasefs discard held; leasefs discard held --quarantined; leasefs discard a
         leasefs ls | awk 'NR > 1 { print $1, $2 }' | xargs | is 'b active a.sub revoked'
         ls $LEASEFS_HOME/tasks | grep -vc lock | is 2; leasefs diff a.sub --name-status | grep work
-        fails token leasefs run --token-file ../sub -- true; leasefs audit verify")
+        fails 'no task named a' leasefs run --token-file ../sub -- true; leasefs audit verify")
         .ok();
 }
