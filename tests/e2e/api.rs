@@ -1,11 +1,13 @@
 //! The gRPC API, as orchestrators meet it.
 
+use std::path::Path;
+
 use leasefs_proto::v1;
 use leasefs_proto::v1::broker_client::BrokerClient;
 use tonic::{Code, Request};
 use tonic_types::StatusExt;
 
-use crate::world::{World, quoted, repository, tool};
+use crate::world::{LEASEFS, World, quoted, repository, tool};
 
 /// Calls and requests that only a person may make. `Stop` must come last.
 const PERSON_ONLY: [(&str, &str); 9] = [
@@ -184,7 +186,7 @@ fn the_example_orchestrators_do_what_they_say() {
     let root = quoted(&repository().to_string_lossy());
     let python = tool("python/bin/python");
     let examples = [
-        tool("../release/examples/orchestrator"),
+        tool(&Path::new(LEASEFS).with_file_name("examples/orchestrator").to_string_lossy()),
         format!("{python} -m grpc_tools.protoc -I {root}/proto --python_out=$WORLD --grpc_python_out=$WORLD leasefs/v1/broker.proto
             PYTHONPATH=$WORLD {python} {root}/examples/orchestrator.py"),
     ];

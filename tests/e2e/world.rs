@@ -12,7 +12,7 @@ use hyper_util::rt::TokioIo;
 use rustix::process::{Pid, Signal};
 use tonic::transport::{Channel, Endpoint};
 
-const LEASEFS: &str = env!("CARGO_BIN_EXE_leasefs");
+pub const LEASEFS: &str = env!("CARGO_BIN_EXE_leasefs");
 
 /// Gives the user a FUSE device of their own, in a mount namespace that ends with the command.
 const AS_USER: &str = r#"
