@@ -108,7 +108,7 @@ async fn listen(broker: &Arc<Broker>, idle_exit: Option<Duration>) -> Result<()>
         .await
         .doing(|| "end the mounts".into())?;
     let deadline = tokio::time::Instant::now() + FINISHING_TIME;
-    while broker.idle_time().is_zero() && tokio::time::Instant::now() < deadline {
+    while broker.has_work_under_way() && tokio::time::Instant::now() < deadline {
         tokio::time::sleep(Duration::from_millis(2)).await;
     }
     broker.audit.seal();

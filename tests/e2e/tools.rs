@@ -122,7 +122,7 @@ fn an_inotify_watcher_sees_the_tasks_changes() {
         |world| {
             world
         .inside(
-            "exec 3< <(inotifywait -mr -e create,modify,moved_to,delete --format '%e %f' src 2>&1); read -u3; read -u3
+            "exec 3< <(exec inotifywait -mr -e create,modify,moved_to,delete --format '%e %f' src 2>&1); trap \"kill $!\" EXIT; read -u3; read -u3
             echo 2 >>src/a; mv src/a src/b; mkdir src/c; rm src/b; timeout 30 head -4 <&3 | xargs | is 'MODIFY a MOVED_TO b CREATE,ISDIR c DELETE b'",
         )
         .ok();

@@ -39,12 +39,15 @@ impl Broker {
         Busy(self.clone())
     }
 
+    /// What a broker that stops gives time to finish.
+    pub fn has_work_under_way(&self) -> bool {
+        let under_way = self.activity.lock().0;
+        under_way > 0 || self.fleet.iter().any(|fleet| fleet.has_unsent())
+    }
+
     pub fn idle_time(&self) -> Duration {
-        let (under_way, since) = *self.activity.lock();
-        let is_needed = under_way > 0
-            || self.loaded_tasks().iter().any(|task| task.relies_on_memory())
-            || self.fleet.iter().any(|fleet| fleet.has_unsent());
-        if is_needed { Duration::ZERO } else { since.elapsed() }
+        let is_needed = self.has_work_under_way() || self.loaded_tasks().iter().any(|task| task.relies_on_memory());
+        if is_needed { Duration::ZERO } else { self.activity.lock().1.elapsed() }
     }
 
     /// Signs and prunes the record, and frees what idle tasks hold.
@@ -115,6 +118,7 @@ mod tests {
         broker.unload_tasks_idle_for(Duration::ZERO);
         assert_eq!(Vec::from_iter(broker.loaded_tasks().iter().map(|task| task.credential("site").is_some())), [true]);
         assert!(broker.idle_time().is_zero());
+        assert!(!broker.has_work_under_way(), "a loan does not delay a stop");
         broker.revoke(&broker.loaded_tasks());
         broker.unload_tasks_idle_for(Duration::ZERO);
         assert!(broker.loaded_tasks().is_empty() && !broker.idle_time().is_zero());
