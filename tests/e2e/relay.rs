@@ -78,6 +78,8 @@ fn a_token_has_one_relay_and_a_long_cut_frees_it() {
     eventually("the broker to let go", || world.sh("leasefs ls | grep active").code == 0);
     world.inside("ls | is a").ok();
     let _mounted = world.mount();
+    // A mount shows before its kernel has asked for anything, and then has no cache to drop.
+    world.sh("is 1 <$WORLD/mnt/a").ok();
     tap.cut(true);
     world.sh("leasefs revoke t").exits(1).says("did not drop its cache");
 }
