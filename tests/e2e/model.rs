@@ -259,7 +259,7 @@ fn run_case(seed: u64) {
 
 #[test]
 fn a_mount_agrees_with_a_plain_folder() {
-    let seeds = std::env::var("LEASEFS_MODEL_SEEDS").unwrap_or("0..10".into());
+    let seeds = std::env::var("LEASEFS_MODEL_SEEDS").unwrap_or("0..40".into());
     let (first, end) = seeds.split_once("..").expect("a range such as 0..40");
     (first.parse().unwrap()..end.parse().unwrap()).for_each(run_case);
 }
